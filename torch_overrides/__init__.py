@@ -1,0 +1,57 @@
+"""Make the order in which a sharded model is touched irrelevant to the result.
+
+Importing this package patches FSDP as soon as FSDP itself is imported. Only the
+names in ``__all__`` are public.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from _torch_overrides_switch import read_switch
+
+from ._activation import OverrideStatus, apply, revert, status
+
+if TYPE_CHECKING:
+    from ._forward_methods import register_fsdp_forward_method
+    from ._parts import get_part_state_dict, set_part_state_dict
+    from .rootless.clipping import clip_grad_norm_
+    from .rootless.no_sync import no_sync
+    from .rootless.root import make_root
+
+__version__ = "0.1.0"
+__all__ = [
+    "OverrideStatus",
+    "apply",
+    "clip_grad_norm_",
+    "get_part_state_dict",
+    "make_root",
+    "no_sync",
+    "register_fsdp_forward_method",
+    "revert",
+    "set_part_state_dict",
+    "status",
+]
+
+# These need torch, so they load on first use.
+_LAZY = {
+    "clip_grad_norm_": ".rootless.clipping",
+    "get_part_state_dict": "._parts",
+    "make_root": ".rootless.root",
+    "no_sync": ".rootless.no_sync",
+    "register_fsdp_forward_method": "._forward_methods",
+    "set_part_state_dict": "._parts",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    # FSDP first: its import hook loads the same modules and must not find them half-made.
+    importlib.import_module("torch.distributed.fsdp")
+    return getattr(importlib.import_module(_LAZY[name], __name__), name)
+
+
+if read_switch() is not False:
+    apply()

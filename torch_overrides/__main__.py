@@ -1,0 +1,59 @@
+"""``python -m torch_overrides status`` and ``check``."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+from collections.abc import Sequence
+
+from . import __version__, status
+from ._activation import import_fsdp
+from ._catalog import OVERRIDES
+
+
+def print_status(as_json: bool) -> int:
+    import_fsdp()
+    torch_version = str(sys.modules["torch"].__version__)
+    found = status()
+    if as_json:
+        overrides = {
+            each.name: {
+                "active": found[each.name].active,
+                "state": found[each.name].state,
+                "reason": found[each.name].reason,
+                "summary": each.summary,
+            }
+            for each in OVERRIDES
+        }
+        report = {"version": __version__, "torch": torch_version, "overrides": overrides}
+        print(json.dumps(report, indent=2))
+        return 0
+    print(f"torch_overrides {__version__} on torch {torch_version}")
+    for each in OVERRIDES:
+        print(
+            f"{each.name:18} {found[each.name].state:12} {found[each.name].reason or each.summary}"
+        )
+    return 0
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m torch_overrides")
+    commands = parser.add_subparsers(dest="command", required=True)
+    status_parser = commands.add_parser(
+        "status", help="list each override, and why it is not active"
+    )
+    status_parser.add_argument("--json", action="store_true", help="print JSON")
+    commands.add_parser(
+        "check", help="reproduce the faults on two local CPU ranks, without and with the patches"
+    )
+    arguments = parser.parse_args(argv)
+    if arguments.command == "status":
+        return print_status(arguments.json)
+    from ._check import check
+
+    return check()
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,146 @@
+"""Weak links from modules to the units that enclose them. Knows neither FSDP API.
+
+A link is a hint. Modules get swapped, wrapped and cut out after sharding, so
+each link is checked against the module tree before it is used.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+Path = tuple[str, ...]
+
+
+class _Link(NamedTuple):
+    unit: weakref.ref[nn.Module]
+    path: Path
+
+
+class Hierarchy:
+    """The live units of one FSDP API, and how they nest."""
+
+    def __init__(self) -> None:
+        self.epoch = 0
+        """Rises whenever something cached about a tree of units may be out of date."""
+        self._units: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+        # By identity, because modules such as torchmetrics' redefine == and hash().
+        self._links: Any = WeakIdKeyDictionary()
+        self._listeners: list[Callable[[Any], None]] = []
+        self._searched = True
+
+    def __contains__(self, module: nn.Module) -> bool:
+        return id(module) in self._units
+
+    def __bool__(self) -> bool:
+        return bool(self._units)
+
+    def units(self) -> list[Any]:
+        return list(self._units.values())
+
+    def add(self, *units: nn.Module) -> None:
+        self._units.update((id(unit), unit) for unit in units)
+        self._searched = False
+        self.changed()
+        for unit in units:
+            self._link_region(unit)
+        for unit in units:
+            for listener in self._listeners:
+                listener(unit)
+
+    def changed(self) -> None:
+        self.epoch += 1
+
+    def clear(self) -> None:
+        self._units.clear()
+        self._links.clear()
+        self.changed()
+
+    def subscribe(self, listener: Callable[[Any], None]) -> Callable[[], None]:
+        """Call ``listener`` with every unit, present and future. Returns how to stop."""
+        for unit in self.units():
+            listener(unit)
+        self._listeners.append(listener)
+        return lambda: self._listeners.remove(listener)
+
+    def region(self, top: nn.Module) -> Iterator[tuple[Path, nn.Module]]:
+        """Yield the modules below ``top``, down to and including the nearest units."""
+        seen = {id(top)}
+        stack: list[tuple[Path, nn.Module]] = [((), top)]
+        while stack:
+            path, module = stack.pop()
+            if path:
+                yield path, module
+                if module in self:
+                    continue
+            for name, child in reversed(module._modules.items()):
+                if child is not None and id(child) not in seen:
+                    seen.add(id(child))
+                    stack.append(((*path, name), child))
+
+    def outermost(self, module: nn.Module) -> list[Any]:
+        """Return the units in ``module``, itself included, that no other unit in it encloses."""
+        if module in self:
+            return [module]
+        return [inner for _, inner in self.region(module) if inner in self]
+
+    def parents(self, module: nn.Module) -> list[Any]:
+        """Return the nearest enclosing units: several if trees share ``module``."""
+        found = self._verified_parents(module)
+        if not found and not self._searched:
+            # A new unit may have been attached to a tree that was wrapped before it.
+            self._searched = True
+            for unit in self.units():
+                self._link_region(unit)
+            found = self._verified_parents(module)
+        return found
+
+    def ancestors(self, module: nn.Module) -> list[Any]:
+        """Return every enclosing unit, nearest first."""
+        found = self.parents(module)
+        for unit in found:
+            found += [up for up in self.parents(unit) if not any(up is known for known in found)]
+        return found
+
+    def owners_outside(self, part: nn.Module) -> list[Any]:
+        """Return the units outside ``part`` that may own some of its weights."""
+        inside = {id(module): module for module in part.modules()}
+        owners: dict[int, nn.Module] = {}
+        for module in inside.values():
+            for parent in self._verified_parents(module):
+                if id(parent) not in inside:
+                    owners.update((id(unit), unit) for unit in (parent, *self.ancestors(parent)))
+        return list(owners.values())
+
+    def _link_region(self, unit: nn.Module) -> None:
+        for path, module in self.region(unit):
+            links = self._links.setdefault(module, [])
+            links[:] = [link for link in links if link.unit() is not unit]
+            links.append(_Link(weakref.ref(unit), path))
+
+    def _verified_parents(self, module: nn.Module) -> list[Any]:
+        links = self._links.get(module, [])
+        for link in list(links):
+            unit = link.unit()
+            if unit is None or _follow(unit, link.path) is not module:
+                links.remove(link)
+                self.changed()
+                if unit is not None:
+                    self._link_region(unit)  # it may only have moved, as under a checkpoint wrapper
+        return [unit for link in links if (unit := link.unit()) is not None]
+
+
+def _follow(module: Any, path: Path) -> nn.Module | None:
+    for name in path:
+        module = module._modules.get(name)
+        if module is None:
+            break
+    return module
+
+
+FSDP1_UNITS = Hierarchy()
+FSDP2_UNITS = Hierarchy()

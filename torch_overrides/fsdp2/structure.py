@@ -1,0 +1,75 @@
+"""Record each FSDP2 unit as it is built, and keep it usable after a failed forward."""
+
+from __future__ import annotations
+
+import inspect
+import weakref
+from typing import Any
+
+from torch import nn
+from torch.distributed.fsdp._fully_shard import _fsdp_init
+from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
+
+from .._hierarchy import FSDP2_UNITS as UNITS
+from .._patching import Function, Patcher, require
+from .._torch_helpers import existing_instances, in_backward
+from .units import IGNORED_PARAMS, State, abandon_forward, is_in, state_of
+
+
+def install(patcher: Patcher) -> None:
+    require(FSDPState, "_root_pre_forward", uses=["iter_forward_root", "_state_ctx", "_comm_ctx"])
+    patcher.wrap(FSDPState, "init", _recording, takes=["self", "modules", "device", "mp_policy"])
+    if "ignored_params" in inspect.signature(_fsdp_init._get_managed_states).parameters:
+        patcher.wrap(
+            _fsdp_init,
+            "_get_managed_states",
+            _noting_ignored,
+            takes=["modules", "ignored_params"],
+            rebind_in="torch.",
+        )
+    patcher.on_revert(UNITS.clear)
+    for state in existing_instances(FSDPState):
+        UNITS.add(*getattr(state, "_modules", ()))
+    add_hook_to_units(patcher, _recover, grouped=False)
+
+
+def add_hook_to_units(patcher: Patcher, hook: Function, grouped: bool) -> None:
+    """Run ``hook`` after torch's own forward hook, also when the forward raised."""
+    handles: weakref.WeakKeyDictionary[State, list[Any]] = weakref.WeakKeyDictionary()
+
+    def attach(unit: nn.Module) -> None:
+        state = state_of(unit)
+        if (len(state._modules) > 1) == grouped and hook not in unit._forward_hooks.values():
+            handles.setdefault(state, []).append(unit.register_forward_hook(hook, always_call=True))
+
+    patcher.on_revert(lambda: [handle.remove() for each in handles.values() for handle in each])
+    patcher.on_revert(UNITS.subscribe(attach))
+
+
+def _recording(original: Function) -> Function:
+    def init(self: State, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        UNITS.add(*self._modules)
+
+    return init
+
+
+def _noting_ignored(original: Function) -> Function:
+    def _get_managed_states(
+        modules: Any, ignored_params: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        for param in ignored_params or ():
+            IGNORED_PARAMS[param] = None
+        return original(modules, ignored_params, *args, **kwargs)
+
+    return _get_managed_states
+
+
+def _recover(module: nn.Module, _args: Any, output: Any) -> None:
+    if output is not None:  # torch passes None after an exception
+        return
+    state = state_of(module)
+    is_entry = state._state_ctx.iter_forward_root in (state, None)
+    # In backward, checkpointing ends its recomputation early by raising, and torch expects that.
+    if is_entry and is_in(state, "FORWARD") and not in_backward():
+        abandon_forward(state)

@@ -1,0 +1,1 @@
+"""Overrides for libraries that drive FSDP."""

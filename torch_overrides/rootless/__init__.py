@@ -1,0 +1,1 @@
+"""Support for hand-wrapped models that have no FSDP unit on top."""

@@ -1,0 +1,202 @@
+"""Make a plain module the root of its FSDP units."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from .._activation import require_working
+from .._forward_methods import route, unroute
+from .._groups import layouts_in, raise_together
+from .._hierarchy import FSDP1_UNITS, FSDP2_UNITS, Hierarchy
+from .._torch_helpers import tensors_in
+from . import survey
+from .reducer import BUCKET_BYTES, Reducer
+from .stand_in import Fsdp1StandIn, Fsdp2StandIn, Holder
+
+Model = TypeVar("Model", bound=nn.Module)
+_ROOT = "_overrides_root"
+
+# Per default group, so that a restarted job does not get the groups of the one before.
+_reducer_groups: weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], Any]] = (
+    weakref.WeakKeyDictionary()
+)
+
+
+def make_root(
+    model: Model, *, ignored_params: survey.Ignored = (), process_group: Any = None
+) -> Model:
+    """Make ``model``, a plain module that holds FSDP units, their root, in place.
+
+    The units then share streams and prefetching and reshard after forward.
+    Parameters outside them behave as under DDP, except ``ignored_params``
+    (parameters, buffers or modules), which stay rank-local. ``process_group`` is
+    needed only if the units span different ranks. Every rank must call this.
+    """
+    require_working("fsdp1_root", "make_root")
+    if model in FSDP1_UNITS or model in FSDP2_UNITS:
+        return model
+    units = survey.hierarchy_of(model)
+    if units is FSDP2_UNITS:
+        require_working("fsdp2_entry", "make_root")
+    if root_of(model) is None and units.parents(model):
+        raise ValueError(
+            f"make_root cannot take this {type(model).__name__}: it is part of a model that has a "
+            "root. Pass the outermost module."
+        )
+    ignored = [*ignored_params, *(item for inner in roots_in(model) for item in inner.ignored)]
+    loose = survey.find_loose(model, units, ignored)
+    raise_together(survey.find_problem(model, loose), layouts_in(model)[0])
+    root = root_of(model)
+    group = None if root is None else root.group
+    if group is None and any(loose):
+        ranks = dist.get_process_group_ranks(process_group) if process_group else None
+        group = _reducer_group(ranks or survey.data_parallel_ranks(model))
+    if root is None:
+        for inner in roots_in(model):
+            inner.dissolve()
+        root = model.__dict__[_ROOT] = MadeRoot(model, units)
+    root.synchronise(loose, ignored, group)
+    return model
+
+
+def root_of(module: nn.Module) -> MadeRoot | None:
+    return module.__dict__.get(_ROOT)
+
+
+def roots_in(model: nn.Module) -> list[MadeRoot]:
+    return [root for module in model.modules() if (root := root_of(module)) is not None]
+
+
+class MadeRoot:
+    """What ``make_root`` attaches to a model."""
+
+    def __init__(self, model: nn.Module, units: Hierarchy) -> None:
+        self.model = model
+        self.loose = survey.Loose({}, {})
+        self.ignored: list[Any] = []
+        self.group: Any = None
+        self.reducer: Reducer | None = None
+        self._units = units
+        top_units = units.outermost(model)
+        self.stand_in = (Fsdp1StandIn if units is FSDP1_UNITS else Fsdp2StandIn)(model, top_units)
+        self._undo: list[Callable[[], object]] = []
+        # Containers too: a LightningModule's training_step calls them, never the model.
+        containers = [
+            module for _, module in units.region(model) if len(units.outermost(module)) > 1
+        ]
+        runner = self._run
+        for module in (model, *containers):
+            route(module, "forward", runner)
+            self._undo.append(functools.partial(unroute, module, "forward", runner))
+        hooks = [model.register_load_state_dict_post_hook(_after_load)]
+        for unit in top_units:
+            hooks.append(
+                unit.register_forward_pre_hook(
+                    self.stand_in.before_top_unit, prepend=True, with_kwargs=True
+                )
+            )
+            hooks.append(unit.register_forward_hook(self._after_top_unit))
+        self._undo += [hook.remove for hook in hooks]
+        _dissolve_when_wrapped(units)
+
+    def synchronise(self, loose: survey.Loose, ignored: list[Any], group: Any) -> None:
+        """Start every rank from the first one's new tensors, and average gradients from now on."""
+        known = {id(tensor) for tensors in self.loose for tensor in tensors.values()}
+        new = [
+            tensor for tensors in loose for tensor in tensors.values() if id(tensor) not in known
+        ]
+        self.ignored, self.group = ignored, group
+        if group is not None:
+            device = layouts_in(self.model)[0].device
+            _broadcast(new, group, device)
+            self.reducer = self.reducer or Reducer(group, device)
+        self.watch(loose)
+
+    def watch(self, loose: survey.Loose | None = None) -> None:
+        self.loose = loose or survey.find_loose(self.model, self._units, self.ignored)
+        if self.reducer is not None:
+            sparse = [
+                module.weight
+                for module in self.model.modules()
+                if isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.sparse
+            ]
+            self.reducer.watch(self.loose.parameters.values(), sparse)
+
+    def dissolve(self) -> None:
+        while self._undo:
+            self._undo.pop()()
+        if self.reducer is not None:
+            self.reducer.watch(())
+        self.stand_in.dissolve()
+        del self.model.__dict__[_ROOT]
+
+    def _run(
+        self, _module: nn.Module, function: Callable[[list[Any]], Any], tensors: list[Any]
+    ) -> Any:
+        return self._join_on_backward(self.stand_in.run(lambda: function(tensors)))
+
+    def _after_top_unit(self, _unit: nn.Module, _args: Any, output: Any) -> None:
+        self._join_on_backward(output)
+
+    def _join_on_backward(self, output: Any) -> Any:
+        """Have the reducer run on this rank even if only other ranks use its parameters."""
+        if self.reducer is not None and torch.is_grad_enabled():
+            hook = torch.utils.hooks.unserializable_hook(
+                functools.partial(_join, weakref.ref(self.reducer))
+            )
+            for tensor in tensors_in(output):
+                if tensor.grad_fn is not None:
+                    tensor.register_hook(hook)
+        return output
+
+
+def _join(reducer: weakref.ref[Reducer], _gradient: torch.Tensor) -> None:
+    if (alive := reducer()) is not None:
+        alive.join_backward()
+
+
+def _after_load(model: nn.Module, _incompatible_keys: Any) -> None:
+    if (root := root_of(model)) is not None:
+        root.watch()  # assign=True replaces the parameters
+
+
+@functools.cache
+def _dissolve_when_wrapped(units: Hierarchy) -> None:
+    """A real unit around the model takes over its loose parameters and its units."""
+
+    def dissolve_inner_roots(unit: Any) -> None:
+        if not isinstance(getattr(unit, "_fsdp_wrapped_module", unit), Holder):
+            for module in (unit, *(inner for _, inner in units.region(unit))):
+                if (root := root_of(module)) is not None:
+                    root.dissolve()
+
+    units.subscribe(dissolve_inner_roots)
+
+
+def _reducer_group(ranks: list[int]) -> Any:
+    """Return a group that FSDP does not use: when a bucket is ready may differ by rank."""
+    groups = _reducer_groups.setdefault(dist.group.WORLD, {})
+    key = tuple(ranks)
+    if key not in groups:
+        groups[key] = dist.new_group(
+            ranks, use_local_synchronization=len(ranks) < dist.get_world_size()
+        )
+    return groups[key]
+
+
+@torch.no_grad()
+def _broadcast(tensors: list[torch.Tensor], group: Any, device: torch.device) -> None:
+    if not tensors:
+        return
+    staged = [tensor.detach().to(device) for tensor in tensors]
+    dist._broadcast_coalesced(group, staged, BUCKET_BYTES, 0)
+    for tensor, received in zip(tensors, staged):
+        if tensor.device != received.device:
+            tensor.copy_(received)

@@ -1,0 +1,140 @@
+"""Find out what lies outside a model's units, and refuse what make_root cannot do right."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from .._groups import gather_objects, layouts_in
+from .._hierarchy import FSDP1_UNITS, FSDP2_UNITS, Hierarchy
+from .._torch_helpers import is_dtensor
+from ..fsdp2.units import IGNORED_PARAMS, groups_of, states_in
+
+Ignored = Iterable["torch.Tensor | nn.Module"]
+_SHARED_FSDP1_SETTINGS = ("_use_orig_params", "limit_all_gathers", "_use_full_prec_in_eval")
+
+
+class Loose(NamedTuple):
+    """The tensors outside every unit that all ranks should hold alike, by name."""
+
+    parameters: dict[str, nn.Parameter]
+    buffers: dict[str, torch.Tensor]
+
+
+def hierarchy_of(model: nn.Module) -> Hierarchy:
+    used = [
+        units
+        for units in (FSDP1_UNITS, FSDP2_UNITS)
+        if any(each in units for each in model.modules())
+    ]
+    if not used:
+        raise ValueError(_refusal(model, "it holds no FSDP unit. Shard its blocks first."))
+    if len(used) > 1:
+        raise ValueError(
+            _refusal(
+                model, "it mixes FullyShardedDataParallel and fully_shard. Use one of the two."
+            )
+        )
+    return used[0]
+
+
+def find_loose(model: nn.Module, units: Hierarchy, ignored: Ignored) -> Loose:
+    skipped = {id(tensor) for tensor in _tensors_of([*ignored, *_managed_elsewhere(model)])}
+    loose = Loose({}, {})
+    for path, module in (((), model), *units.region(model)):
+        if module in units:
+            continue
+        for found, own in zip(loose, (module._parameters, module._buffers)):
+            for name, tensor in own.items():
+                if tensor is not None and id(tensor) not in skipped:
+                    skipped.add(id(tensor))  # tied: once is enough
+                    found[".".join((*path, name))] = tensor  # type: ignore[index]
+    return loose
+
+
+def find_problem(model: nn.Module, loose: Loose) -> str | None:
+    on_meta = [
+        name
+        for name, tensor in (*model.named_parameters(), *model.named_buffers())
+        if tensor.is_meta
+    ]
+    if on_meta:
+        return _refusal(model, f"{on_meta[0]} is on the meta device. Materialise the model first.")
+    sharded_ids = {
+        getattr(param, "_orig_param_uid", None)
+        for group in groups_of(*states_in(model))
+        for param in group.fsdp_params
+    }
+    for name, param in loose.parameters.items():
+        if (
+            getattr(param, "_fsdp_flattened", False)
+            or getattr(param, "_fsdp_orig_uid", -1) in sharded_ids
+        ):
+            return _refusal(
+                model,
+                f"{name} is outside every unit but tied to a weight that FSDP has sharded. Put the "
+                "modules that share it in one unit, or leave them all unwrapped.",
+            )
+        if is_dtensor(param) or nn.parameter.is_lazy(param):
+            return _refusal(
+                model,
+                f"{name} is outside every unit and is a DTensor or not initialised yet. Put it in a "
+                "unit, or pass it in ignored_params.",
+            )
+    fsdp1_units = [module for module in model.modules() if module in FSDP1_UNITS]
+    for setting in _SHARED_FSDP1_SETTINGS:
+        if len({getattr(unit, setting) for unit in fsdp1_units}) > 1:
+            return _refusal(
+                model, f"its units differ in {setting.lstrip('_')}. Give them all one value."
+            )
+    return None
+
+
+def data_parallel_ranks(model: nn.Module) -> list[int]:
+    """Return the ranks that the units are data parallel over. Collective under hybrid sharding."""
+    candidates = set()
+    for layout in layouts_in(model):
+        first, *others = layout.groups
+        candidates.add(tuple(sorted(gather_objects(dist.get_process_group_ranks(first), others))))
+    if len(candidates) > 1:
+        raise ValueError(
+            _refusal(
+                model,
+                f"its units span different ranks, {sorted(candidates)}, so the group to average over "
+                "is ambiguous. Pass process_group.",
+            )
+        )
+    return list(candidates.pop())
+
+
+def _refusal(model: nn.Module, why: str) -> str:
+    return f"make_root cannot take this {type(model).__name__}: {why}"
+
+
+def _managed_elsewhere(model: nn.Module) -> list[Any]:
+    """List what the user told FSDP to ignore, and what DDP already synchronises."""
+    found: list[Any] = list(IGNORED_PARAMS)
+    for module in model.modules():
+        if module in FSDP1_UNITS:
+            unit: Any = module
+            found += [*unit._ignored_modules, *unit._ignored_params]
+        elif isinstance(module, DistributedDataParallel):
+            found.append(module)
+    return found
+
+
+def _tensors_of(items: Ignored) -> list[torch.Tensor]:
+    tensors: list[torch.Tensor] = []
+    for item in items:
+        if isinstance(item, nn.Module):
+            tensors += [*item.parameters(), *item.buffers()]
+        elif isinstance(item, torch.Tensor):
+            tensors.append(item)
+        else:
+            raise TypeError(f"ignored_params takes parameters, buffers and modules, not {item!r}")
+    return tensors
