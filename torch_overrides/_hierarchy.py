@@ -30,6 +30,10 @@ class Hierarchy:
         self._units: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         # By identity, because modules such as torchmetrics' redefine == and hash().
         self._links: Any = WeakIdKeyDictionary()
+        self.originals: Any = WeakIdKeyDictionary()
+        """The parameters that units were built from, where something else still holds them."""
+        self.ignored: Any = WeakIdKeyDictionary()
+        """The parameters that the user told FSDP to leave alone, where torch keeps no record."""
         self._listeners: list[Callable[[Any], None]] = []
         self._searched = True
 

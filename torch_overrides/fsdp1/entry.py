@@ -70,7 +70,7 @@ def _enter(forward: Function, unit: Unit, args: Args, kwargs: Kwargs) -> Any:
             _restart_forward_order(unit)
     if unit._use_full_prec_in_eval:
         unit._needs_buffer_dtype_restore_check = True  # another entry may have upcast them
-    if torch.is_grad_enabled() and (is_part or passes.awaiting):
+    if torch.is_grad_enabled() and (is_part or any(passes.awaiting.values())):
         for member in units:
             if member._handle is not None and is_armed(member._handle):
                 role_of(member).reused = True
@@ -95,11 +95,10 @@ def _enter(forward: Function, unit: Unit, args: Args, kwargs: Kwargs) -> Any:
         passes.keeps_weights = None
         if unit.forward_prefetch:
             _drop_unused_prefetches(units)
-    if footprint is not None:
-        if expects_backward(output):
-            passes.awaiting[unit] = None
-        else:
-            footprint.erase()
+    if footprint is not None and not expects_backward(output):
+        footprint.erase()
+    elif torch.is_grad_enabled():
+        passes.awaiting[unit] = is_part
     return output
 
 

@@ -16,8 +16,8 @@ class Passes:
         self.in_forward = False
         self.keeps_weights: Unit | None = None
         """The entry unit, if it keeps its gathered weights for backward as a root does."""
-        self.awaiting: weakref.WeakKeyDictionary[Unit, None] = weakref.WeakKeyDictionary()
-        """Nested units that were entered with gradients on and await their backward."""
+        self.awaiting: weakref.WeakKeyDictionary[Unit, bool] = weakref.WeakKeyDictionary()
+        """The entry units that await their backward, and whether each is a part."""
         self.joined: list[Unit] = []
         """The units through which the running backward entered."""
         self.covered: dict[Unit, None] = {}

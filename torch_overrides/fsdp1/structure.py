@@ -6,6 +6,7 @@ from typing import Any
 
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp._common_utils import TrainingState
+from torch.distributed.fsdp._flat_param import FlatParamHandle
 
 from .._compile import keep_wrappers_out_of_graphs
 from .._hierarchy import FSDP1_UNITS as UNITS
@@ -17,6 +18,7 @@ def install(patcher: Patcher) -> None:
     patcher.wrap(
         FSDP, "__init__", _recording, takes=["self", "module"], uses=["_fsdp_wrapped_module"]
     )
+    patcher.wrap(FlatParamHandle, "__init__", _noting_parameters, takes=["self", "params"])
     patcher.wrap(FSDP, "_apply", _noting_conversion)
     patcher.on_revert(UNITS.clear)
     UNITS.add(*(unit for unit in existing_instances(FSDP) if "_state_dict_type" in vars(unit)))
@@ -27,6 +29,15 @@ def _recording(original: Function) -> Function:
     def __init__(self: FSDP, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)
         UNITS.add(self)
+
+    return __init__
+
+
+def _noting_parameters(original: Function) -> Function:
+    def __init__(self: Any, params: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, params, *args, **kwargs)
+        for param in params:
+            UNITS.originals[param] = None
 
     return __init__
 

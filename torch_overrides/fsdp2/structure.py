@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import weakref
 from typing import Any
 
@@ -13,20 +12,15 @@ from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 from .._hierarchy import FSDP2_UNITS as UNITS
 from .._patching import Function, Patcher, require
 from .._torch_helpers import existing_instances, in_backward
-from .units import IGNORED_PARAMS, State, abandon_forward, is_in, state_of
+from .units import State, abandon_forward, is_in, state_of
 
 
 def install(patcher: Patcher) -> None:
     require(FSDPState, "_root_pre_forward", uses=["iter_forward_root", "_state_ctx", "_comm_ctx"])
     patcher.wrap(FSDPState, "init", _recording, takes=["self", "modules", "device", "mp_policy"])
-    if "ignored_params" in inspect.signature(_fsdp_init._get_managed_states).parameters:
-        patcher.wrap(
-            _fsdp_init,
-            "_get_managed_states",
-            _noting_ignored,
-            takes=["modules", "ignored_params"],
-            rebind_in="torch.",
-        )
+    patcher.wrap(
+        _fsdp_init, "_get_managed_states", _noting_parameters, takes=["modules"], rebind_in="torch."
+    )
     patcher.on_revert(UNITS.clear)
     for state in existing_instances(FSDPState):
         UNITS.add(*getattr(state, "_modules", ()))
@@ -54,13 +48,14 @@ def _recording(original: Function) -> Function:
     return init
 
 
-def _noting_ignored(original: Function) -> Function:
-    def _get_managed_states(
-        modules: Any, ignored_params: Any = None, *args: Any, **kwargs: Any
-    ) -> Any:
-        for param in ignored_params or ():
-            IGNORED_PARAMS[param] = None
-        return original(modules, ignored_params, *args, **kwargs)
+def _noting_parameters(original: Function) -> Function:
+    def _get_managed_states(modules: Any, *args: Any, **kwargs: Any) -> Any:
+        params, buffers = original(modules, *args, **kwargs)
+        for param in params:
+            UNITS.originals[param] = None
+        for param in (args[0] if args else kwargs.get("ignored_params")) or ():
+            UNITS.ignored[param] = None
+        return params, buffers
 
     return _get_managed_states
 

@@ -9,15 +9,11 @@ from typing import Any
 
 import torch.distributed as dist
 from torch import nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 from .._hierarchy import FSDP2_UNITS as UNITS
 
 State = Any  # an FSDPState
 Group = Any  # an FSDPParamGroup
-
-IGNORED_PARAMS: Any = WeakIdKeyDictionary()
-"""What the user passed to ``fully_shard`` as ``ignored_params``; torch keeps no record of it."""
 
 
 def state_of(unit: nn.Module) -> State:

@@ -31,6 +31,7 @@ def no_sync(model: nn.Module) -> Iterator[None]:
             _switch_off(stack, group, "reduce_grads")
             _switch_off(stack, group, "all_reduce_grads")
         for root in roots:
+            root.stand_in.initialise()  # the next backward finds what accumulated through it
             if root.reducer is not None:
                 _switch_off(stack, root.reducer, "enabled")
         yield

@@ -68,8 +68,10 @@ class _Bucket:
 
 
 class Reducer:
-    def __init__(self, group: Any, device: torch.device) -> None:
+    def __init__(self, group: Any, device: torch.device, after_no_sync: Callable[[], None]) -> None:
+        """``after_no_sync`` runs in the first backward that synchronises after one that did not."""
         self.enabled = True
+        self._after_no_sync, self._skipped = after_no_sync, False
         self._group, self._device = group, device
         self._params: list[nn.Parameter] = []
         self._sparse: set[int] = set()
@@ -103,6 +105,7 @@ class Reducer:
 
     def join_backward(self) -> bool:
         """Take part in the running backward, even if no gradient arrives on this rank."""
+        self._skipped |= not self.enabled
         if not self.enabled or not self._params:
             return False
         # The engine drops the callback of a backward that raised, which clears this reference.
@@ -111,7 +114,12 @@ class Reducer:
             finish = self._finish
             self._callback = weakref.ref(finish)
             _running[:] = [*(other for other in _running if other() is not None), self._callback]
-            Variable._execution_engine.queue_callback(finish)
+            # Queued from a callback, to come after FSDP's own on every rank: both block.
+            queue = Variable._execution_engine.queue_callback
+            queue(lambda: queue(finish))
+            if self._skipped:
+                self._skipped = False
+                self._after_no_sync()
         return True
 
     def _prepare_buckets(self) -> None:

@@ -84,6 +84,7 @@ class MadeRoot:
         self.group: Any = None
         self.reducer: Reducer | None = None
         self._units = units
+        self._in_forward = False
         top_units = units.outermost(model)
         self.stand_in = (Fsdp1StandIn if units is FSDP1_UNITS else Fsdp2StandIn)(model, top_units)
         self._undo: list[Callable[[], object]] = []
@@ -102,7 +103,11 @@ class MadeRoot:
                     self.stand_in.before_top_unit, prepend=True, with_kwargs=True
                 )
             )
-            hooks.append(unit.register_forward_hook(self._after_top_unit))
+        hooks += [
+            unit.register_forward_hook(self._after_unit)
+            for unit in model.modules()
+            if unit in units
+        ]
         self._undo += [hook.remove for hook in hooks]
         _dissolve_when_wrapped(units)
 
@@ -116,7 +121,7 @@ class MadeRoot:
         if group is not None:
             device = layouts_in(self.model)[0].device
             _broadcast(new, group, device)
-            self.reducer = self.reducer or Reducer(group, device)
+            self.reducer = self.reducer or Reducer(group, device, self.stand_in.join_backward)
         self.watch(loose)
 
     def watch(self, loose: survey.Loose | None = None) -> None:
@@ -140,10 +145,15 @@ class MadeRoot:
     def _run(
         self, _module: nn.Module, function: Callable[[list[Any]], Any], tensors: list[Any]
     ) -> Any:
-        return self._join_on_backward(self.stand_in.run(lambda: function(tensors)))
+        outer, self._in_forward = self._in_forward, True
+        try:
+            return self._join_on_backward(self.stand_in.run(lambda: function(tensors)))
+        finally:
+            self._in_forward = outer
 
-    def _after_top_unit(self, _unit: nn.Module, _args: Any, output: Any) -> None:
-        self._join_on_backward(output)
+    def _after_unit(self, _unit: nn.Module, _args: Any, output: Any) -> None:
+        if not self._in_forward:  # the unit was called on its own
+            self._join_on_backward(output)
 
     def _join_on_backward(self, output: Any) -> Any:
         """Have the reducer run on this rank even if only other ranks use its parameters."""

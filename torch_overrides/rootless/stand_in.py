@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import CPUOffload, _runtime_utils
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+from torch.distributed.fsdp._common_utils import TrainingState
 from torch.distributed.utils import _apply_to_tensors
 
 from .._hierarchy import FSDP1_UNITS
@@ -50,15 +51,23 @@ class Fsdp1StandIn:
     def run(self, function: Callable[[], Any]) -> Any:
         return fsdp1_methods.run_as_forward(self.unit, lambda _: function(), [])
 
-    def before_top_unit(self, unit: Any, args: Any, kwargs: Any) -> Any:
-        """Prepare a top unit's inputs as it did for itself while it was a root."""
+    def initialise(self) -> None:
         if self.unit._is_root is None:
             _runtime_utils._lazy_init(self.unit, self.unit)
+
+    def before_top_unit(self, unit: Any, args: Any, kwargs: Any) -> Any:
+        """Prepare a top unit's inputs as it did for itself while it was a root."""
+        self.initialise()
         if unit._use_full_prec_in_eval:  # the buffers change dtype with the mode as well
             args, kwargs = root_duties(unit, args, kwargs)
             return tuple(args), kwargs
         args, kwargs = _on_device((args, kwargs), unit.compute_device)
         return _runtime_utils._root_cast_forward_input(unit, unit, args, kwargs)
+
+    def join_backward(self) -> None:
+        """Have the running backward reduce what the units accumulated, even if it reaches none."""
+        if self.unit.training_state is TrainingState.IDLE:
+            _runtime_utils._pre_backward_hook(self.unit, self.unit, None, None)
 
     def dissolve(self) -> None:
         del self.unit.module.model
@@ -82,10 +91,16 @@ class Fsdp2StandIn:
     def run(self, function: Callable[[], Any]) -> Any:
         return fsdp2_methods.run_as_forward(self.unit, lambda _: function(), [])
 
-    def before_top_unit(self, unit: Any, args: Any, kwargs: Any) -> Any:
+    def initialise(self) -> None:
         self._state._lazy_init()
+
+    def before_top_unit(self, unit: Any, args: Any, kwargs: Any) -> Any:
+        self.initialise()
         device = state_of(unit)._device
         return None if device.type == "cpu" else _on_device((args, kwargs), device)
+
+    def join_backward(self) -> None:
+        self._state._register_root_post_backward_final_callback()
 
     def dissolve(self) -> None:
         del self.unit.model

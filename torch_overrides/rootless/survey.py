@@ -13,7 +13,6 @@ from torch.nn.parallel import DistributedDataParallel
 from .._groups import gather_objects, layouts_in
 from .._hierarchy import FSDP1_UNITS, FSDP2_UNITS, Hierarchy
 from .._torch_helpers import is_dtensor
-from ..fsdp2.units import IGNORED_PARAMS, groups_of, states_in
 
 Ignored = Iterable["torch.Tensor | nn.Module"]
 _SHARED_FSDP1_SETTINGS = ("_use_orig_params", "limit_all_gathers", "_use_full_prec_in_eval")
@@ -65,16 +64,8 @@ def find_problem(model: nn.Module, loose: Loose) -> str | None:
     ]
     if on_meta:
         return _refusal(model, f"{on_meta[0]} is on the meta device. Materialise the model first.")
-    sharded_ids = {
-        getattr(param, "_orig_param_uid", None)
-        for group in groups_of(*states_in(model))
-        for param in group.fsdp_params
-    }
     for name, param in loose.parameters.items():
-        if (
-            getattr(param, "_fsdp_flattened", False)
-            or getattr(param, "_fsdp_orig_uid", -1) in sharded_ids
-        ):
+        if param in FSDP1_UNITS.originals or param in FSDP2_UNITS.originals:
             return _refusal(
                 model,
                 f"{name} is outside every unit but tied to a weight that FSDP has sharded. Put the "
@@ -118,7 +109,7 @@ def _refusal(model: nn.Module, why: str) -> str:
 
 def _managed_elsewhere(model: nn.Module) -> list[Any]:
     """List what the user told FSDP to ignore, and what DDP already synchronises."""
-    found: list[Any] = list(IGNORED_PARAMS)
+    found: list[Any] = list(FSDP2_UNITS.ignored)
     for module in model.modules():
         if module in FSDP1_UNITS:
             unit: Any = module

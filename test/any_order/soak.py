@@ -1,0 +1,29 @@
+"""Run many drawn programs on 2, 3 and 4 ranks: ``make soak``."""
+
+import argparse
+import time
+
+import harness  # noqa: F401  (sets up the target before torch is imported)
+from any_order.machine import Ranks, explore
+
+SHARES = {2: 0.7, 3: 0.2, 4: 0.1}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--programs", type=int, default=10_000)
+    parser.add_argument("--seed", type=int, default=1)
+    arguments = parser.parse_args()
+    for world_size, share in SHARES.items():
+        start = time.monotonic()
+        with Ranks(world_size) as ranks:
+            explore(ranks, round(arguments.programs * share), arguments.seed + world_size)
+        minutes = (time.monotonic() - start) / 60
+        print(
+            f"{world_size} ranks: {ranks.programs} programs, {ranks.actions} actions, no failure ({minutes:.1f} min)",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()

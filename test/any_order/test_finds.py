@@ -1,0 +1,42 @@
+"""Orders that the state machine found, kept by name."""
+
+from torch.distributed.fsdp import BackwardPrefetch
+from torch.testing._internal.common_utils import (
+    instantiate_parametrized_tests,
+    parametrize,
+    run_tests,
+)
+
+from harness.case import RankTest, apis, patch
+from harness.models import rootless
+from harness.twins import Twins, through
+from torch_overrides import no_sync
+
+
+@instantiate_parametrized_tests
+class TestFinds(RankTest):
+    def accumulate(self, api, first, last):
+        twins = Twins(api, sharder=rootless)
+        with no_sync(twins.model):
+            twins.backward(through(first))
+        twins.train(through(last), steps=1)
+
+    @parametrize("api", apis())
+    def test_a_backward_that_reaches_no_unit_ends_their_accumulation(self, api):
+        self.accumulate(api, "decoder.leaf", "head")
+
+    @parametrize("api", apis())
+    def test_an_inner_units_backward_ends_the_loose_parameters_accumulation(self, api):
+        self.accumulate(api, "head", "decoder.leaf")
+
+    @patch(2)
+    def test_a_parts_backward_prefetches_from_a_root_forward_that_has_none(self):
+        twins = Twins(backward_prefetch=BackwardPrefetch.BACKWARD_POST)
+        twins.losses()
+        twins.backward(through("decoder"))
+        twins.assert_idle(resharded=False)
+        twins.train()
+
+
+if __name__ == "__main__":
+    run_tests()

@@ -1,0 +1,75 @@
+"""Activating, or reverting, around a model that exists already."""
+
+import inspect
+
+from torch.distributed.fsdp import _runtime_utils
+from torch.testing._internal.common_utils import (
+    instantiate_parametrized_tests,
+    parametrize,
+    run_tests,
+)
+
+import torch_overrides
+from harness import TARGET
+from harness.case import RankTest, apis, control
+from harness.twins import Twins, through
+
+
+def activate():
+    if TARGET == "overrides":
+        torch_overrides.apply()
+
+
+@instantiate_parametrized_tests
+class TestLateActivation(RankTest):
+    @parametrize("api", apis())
+    def test_after_the_early_touch(self, api):
+        torch_overrides.revert()
+        twins = Twins(api)
+        twins.train(through("encoder"))
+        activate()
+        twins.infer(lambda model, x: model.generate(x))
+        twins.train()
+        twins.train(through("encoder"))
+
+    def test_after_wrapping(self):
+        torch_overrides.revert()
+        twins = Twins()
+        activate()
+        self.assertFalse(twins.model.decoder.check_is_root())
+        twins.assert_same_state("branch")
+        twins.train()
+
+    def test_after_the_crash(self):
+        torch_overrides.revert()
+        twins = Twins()
+        twins.model.decoder.state_dict()
+        if not hasattr(_runtime_utils, "_enclosing_states"):  # else torch has the fix itself
+            with self.assertRaisesRegex(
+                AssertionError, "Non-root FSDP instance's `_is_root` should not"
+            ):
+                twins.infer()
+        activate()
+        twins.train()
+        self.assertEqual(twins.model._all_handles, twins.model.decoder._exec_order_data.all_handles)
+
+    def test_a_library_holds_the_original_lazy_init(self):
+        original = inspect.unwrap(_runtime_utils._lazy_init)
+        twins = Twins()
+        for unit in (twins.model.decoder.leaf, twins.model.decoder, twins.model):
+            original(unit, unit)
+            self.assertEqual(unit._is_root, unit is twins.model)
+        twins.train()
+
+    @control
+    @parametrize("api", apis())
+    def test_training_a_part_goes_on_after_revert(self, api):
+        twins = Twins(api)
+        twins.train(through("encoder"))
+        torch_overrides.revert()
+        twins.train(through("encoder"))
+        self.assertNotIn("generate", vars(twins.plain))
+
+
+if __name__ == "__main__":
+    run_tests()

@@ -1,0 +1,20 @@
+"""What the installed torch offers, for the ``needs`` marker."""
+
+import inspect
+
+import torch
+from torch.distributed import fsdp
+
+from .case import common_fsdp
+
+_fully_shard = getattr(fsdp, "fully_shard", None)
+
+FEATURES = {
+    "stock_fsdp1": not hasattr(fsdp._runtime_utils, "_enclosing_states"),
+    "fsdp2": _fully_shard is not None,
+    "fsdp2_ignored_params": _fully_shard is not None
+    and "ignored_params" in inspect.signature(_fully_shard).parameters,
+    # Older harnesses move their models to CUDA unconditionally.
+    "parity_on_cpu": 'DEVICE_TYPE == "cpu"' in inspect.getsource(common_fsdp)
+    or torch.cuda.device_count() > 1,
+}

@@ -1,0 +1,79 @@
+"""Observe real collectives and stream waits, changing neither."""
+
+import contextlib
+from unittest import mock
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_flatten
+
+from .case import device
+
+_KINDS = ("allgather", "reduce_scatter", "allreduce", "broadcast")
+
+
+class Collectives(TorchDispatchMode):
+    """Lists (kind, elements) for each collective, in order."""
+
+    def __init__(self, log=None):
+        super().__init__()
+        self.log = [] if log is None else log
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if any(hasattr(each, "to_local") or hasattr(each, "local_shards") for each in types):
+            return NotImplemented  # let the subclass unwrap first
+        if "c10d" in func.namespace:
+            name = str(func).replace("all_", "all")
+            kind = next((kind for kind in _KINDS if kind in name), None)
+            if kind is not None:
+                sizes = [leaf.numel() for leaf in tree_flatten(args)[0] if torch.is_tensor(leaf)]
+                self.log.append((kind, max(sizes)))
+        return func(*args, **(kwargs or {}))
+
+
+def collectives_of(action):
+    with Collectives() as recorder:
+        action()
+    return recorder.log
+
+
+@contextlib.contextmanager
+def stream_log():
+    """Log ("wait", waiter, awaited stream) and (collective, its stream), in order.
+
+    CPU streams do nothing, so the order of these calls is all there is to check there.
+    """
+    backend, log, recorded_on = getattr(torch, device().type), [], {}
+
+    class StreamOfCollective:
+        def append(self, collective):
+            log.append((collective[0], backend.current_stream()))
+
+    def spy(owner, name, note):
+        original = getattr(owner, name, None)
+
+        def method(self, *args):
+            result = original(self, *args) if original else None
+            return note(self, result, *args) or result
+
+        return mock.patch.object(owner, name, method, create=True)
+
+    def note_record(stream, event, *_):
+        event = event or backend.Event()
+        recorded_on[id(event)] = (event, stream)
+        return event
+
+    def note_event(stream, _, event):
+        log.append(("wait", stream, recorded_on.get(id(event), (None, None))[1]))
+
+    with (
+        spy(
+            backend.Stream,
+            "wait_stream",
+            lambda stream, _, other: log.append(("wait", stream, other)),
+        ),
+        spy(backend.Stream, "record_event", note_record),
+        spy(backend.Stream, "wait_event", note_event),
+        Collectives(StreamOfCollective()),
+    ):
+        yield log

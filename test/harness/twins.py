@@ -1,0 +1,231 @@
+"""A sharded model beside its unsharded twin.
+
+Comparisons read each rank's shards directly. Going through ``state_dict()``
+would touch the root, and so change the very order under test.
+"""
+
+import copy
+import itertools
+
+import torch
+import torch.distributed as dist
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+from torch.testing import assert_close
+
+from .case import device
+from .models import WIDTH, Net, part_of, shard
+
+
+def whole(value):
+    """Gather a DTensor or ShardedTensor."""
+    if hasattr(type(value), "full_tensor"):
+        return value.full_tensor()
+    if not hasattr(type(value), "local_shards"):
+        return value
+    mine = [(each.metadata.shard_offsets[0], each.tensor.cpu()) for each in value.local_shards()]
+    everyone = [None] * dist.get_world_size()
+    dist.all_gather_object(everyone, mine)
+    pieces = sorted(itertools.chain(*everyone), key=lambda piece: piece[0])
+    return torch.cat([tensor for _, tensor in pieces]).to(device())
+
+
+def assert_same_state(got, wanted, tolerance=1e-5):
+    assert_close(
+        {key: whole(value) for key, value in got.items()},
+        dict(wanted),
+        atol=tolerance,
+        rtol=tolerance,
+    )
+
+
+def through(name=""):
+    return lambda model, x: part_of(model, name)(x)
+
+
+def fsdp2_groups(model):
+    states = {
+        each._get_fsdp_state(): None
+        for each in model.modules()
+        if hasattr(type(each), "_get_fsdp_state")
+    }
+    for state in states:
+        yield from filter(
+            None, vars(state).get("_fsdp_param_groups") or [vars(state).get("_fsdp_param_group")]
+        )
+
+
+class Twins:
+    def __init__(self, api=1, net=Net, sharder=shard, tolerance=1e-5, momentum=0.0, **options):
+        torch.manual_seed(0)
+        self.api, self.tolerance, self.momentum = api, tolerance, momentum
+        self.twin = net().to(device())
+        self.plain = copy.deepcopy(self.twin)
+        self._twin_of = dict(zip(self.plain.modules(), self.twin.modules()))
+        self.model = sharder(self.plain, api, **options)
+        self._seeds = itertools.count()
+        self._optimizers = None
+
+    def __iter__(self):
+        return iter((self.model, self.twin))
+
+    @property
+    def optimizers(self):
+        if self._optimizers is None:
+            self.renew_optimizers()
+        return self._optimizers
+
+    def renew_optimizers(self):
+        self._optimizers = [
+            torch.optim.SGD(each.parameters(), lr=0.1, momentum=self.momentum, foreach=False)
+            for each in self
+        ]
+
+    def extend(self, outer, extra):
+        """Put both models inside ``outer(model, extra)``."""
+        extra = extra.to(device(), next(self.twin.parameters()).dtype)
+        twin_extra = copy.deepcopy(extra)
+        self._twin_of.update(zip(extra.modules(), twin_extra.modules()))
+        self.model, self.twin = outer(self.model, extra), outer(self.twin, twin_extra)
+        self._optimizers = None
+
+    def batches(self):
+        """One batch for each rank."""
+        generator = torch.Generator().manual_seed(next(self._seeds))
+        batches = torch.randn(dist.get_world_size(), 3, WIDTH, generator=generator)
+        return batches.to(device(), next(self.twin.parameters()).dtype)
+
+    def losses(self, call=None):
+        call, batches = call or through(), self.batches()
+        mine = _loss(call(self.model, batches[dist.get_rank()].clone()))
+        return mine, sum(_loss(call(self.twin, x.clone())) for x in batches) / len(batches)
+
+    def backward(self, call=None):
+        for loss in self.losses(call):
+            loss.backward()
+
+    def step(self):
+        for optimizer in self.optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+
+    def train(self, call=None, steps=2):
+        for _ in range(steps):
+            self.backward(call)
+            self.assert_same()
+            self.step()
+        self.assert_same()
+        self.assert_idle()
+
+    def infer(self, call=None):
+        call, x = call or through(), self.batches()[dist.get_rank()]
+        with torch.no_grad():
+            self._assert_close(call(self.model, x), call(self.twin, x), "output")
+
+    def assert_same_state(self, name=""):
+        assert_same_state(*(part_of(each, name).state_dict() for each in self), self.tolerance)
+
+    def assert_same(self, gradients=True):
+        """Check this rank's share of every weight and gradient against the twin's."""
+        for module, name, value, gradient, share in self._shares():
+            wanted = getattr(self._twin_of[module], name)
+            self._assert_close(value, share(wanted.detach()), f"{type(module).__name__}.{name}")
+            if gradients:
+                self._assert_close(
+                    torch.zeros_like(value) if gradient is None else gradient,
+                    share(torch.zeros_like(wanted) if wanted.grad is None else wanted.grad),
+                    f"gradient of {type(module).__name__}.{name}",
+                )
+
+    def assert_idle(self, resharded=True):
+        for unit in FSDP.fsdp_modules(self.model):
+            assert unit.training_state.name == "IDLE", unit.training_state
+            if (handle := unit._handle) is not None:
+                assert handle._training_state.name == "IDLE" and not handle._prefetched
+                gathered = getattr(handle.flat_param, "_full_param_padded", torch.empty(0))
+                # torch leaves a frozen unit gathered if its strategy keeps weights after forward.
+                if (
+                    not handle.flat_param.requires_grad
+                    and unit.sharding_strategy.name == "SHARD_GRAD_OP"
+                ):
+                    continue
+                assert not resharded or gathered.untyped_storage().size() == 0, (
+                    "a unit is still gathered"
+                )
+        for group in fsdp2_groups(self.model):
+            assert group._training_state.name == "IDLE", group._training_state
+            assert group._all_gather_result is None
+            assert not resharded or group.is_sharded, "a unit is still gathered"
+
+    def _assert_close(self, got, wanted, what):
+        got = got.detach().to(wanted.dtype)
+        if got.shape != wanted.shape or not torch.allclose(
+            got, wanted, self.tolerance, self.tolerance
+        ):
+            raise AssertionError(f"{what} differs from the twin's:\n{got}\n{wanted}")
+
+    def _shares(self):
+        """Yield (module, name, local value, local gradient, function that cuts the twin's alike)."""
+        sharded = set()
+        for unit in FSDP.fsdp_modules(self.model):
+            if unit._handle is not None:
+                flat = unit._handle.flat_param
+                sharded.update(
+                    (info[1], info[0]) for info in (*flat._param_infos, *flat._shared_param_infos)
+                )
+                yield from _fsdp1_shares(flat)
+        for group in fsdp2_groups(self.model):
+            for param in group.fsdp_params:
+                info, value = param._module_info, param.sharded_param
+                sharded.update(
+                    [
+                        (info.module, info.param_name),
+                        *zip(info.shared_modules, info.shared_param_names),
+                    ]
+                )
+                gradient = None if value.grad is None else value.grad.to_local()
+                yield (
+                    info.module,
+                    info.param_name,
+                    value.to_local(),
+                    gradient,
+                    _rows_of(value.device_mesh),
+                )
+        for module in self.model.modules():
+            for name, param in module._parameters.items():
+                if param is not None and name != "_flat_param" and (module, name) not in sharded:
+                    yield module, name, param, param.grad, lambda tensor: tensor
+
+
+def _loss(output):
+    return (output.to(torch.promote_types(output.dtype, torch.float32)) - 0.5).square().mean()
+
+
+def _fsdp1_shares(flat):
+    for at, (info, place) in enumerate(zip(flat._param_infos, flat._shard_param_infos)):
+        if not place.in_shard:
+            continue
+        here = slice(place.offset_in_shard, place.offset_in_shard + place.numel_in_shard)
+        there = slice(place.intra_param_start_idx, place.intra_param_end_idx + 1)
+        if flat._params is not None:
+            gradient = flat._params[at].grad
+        else:
+            assert flat.grad is None or flat.grad.shape == flat.shape, "a gradient was not reduced"
+            gradient = None if flat.grad is None else flat.grad[here]
+        gradient = None if gradient is None else gradient.flatten()
+        yield (
+            info.module,
+            info.param_name,
+            flat.detach()[here],
+            gradient,
+            lambda t, s=there: t.flatten()[s],
+        )
+
+
+def _rows_of(mesh):
+    index, count = mesh.get_coordinate()[-1], mesh.shape[-1]
+
+    def share(tensor):
+        rows = -(-len(tensor) // count)
+        return tensor[index * rows : (index + 1) * rows]
+
+    return share
