@@ -23,7 +23,7 @@ from harness.models import CONFIGS, PARTS, Block, Leaf, Net, low_precision, part
 from harness.recording import collectives_of, stream_log
 from harness.twins import Twins, through
 
-BOTH = apis([patch(2)], [patch(3)])
+BOTH = apis([patch(2)], [patch(4)])
 PREFETCHING = [
     {"forward_prefetch": True, "backward_prefetch": mode, "use_orig_params": mode is not None}
     for mode in (BackwardPrefetch.BACKWARD_PRE, BackwardPrefetch.BACKWARD_POST, None)

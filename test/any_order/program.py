@@ -108,6 +108,13 @@ class Program:
         self.twins.step()
 
     def accumulate(self, first, last):
+        config = self._drawn[1]
+        if (
+            config.get("strategy") == "NO_SHARD"
+            and config["mixed_precision"]
+            and config["use_orig_params"]
+        ):
+            return  # stock torch raises here for tied weights, through the root and in any order
         name = self._name(last, self._can_run)
         if any(param.requires_grad for param in part_of(self.twins.twin, name).parameters()):
             with torch_overrides.no_sync(self.twins.model):

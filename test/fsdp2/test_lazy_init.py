@@ -18,7 +18,7 @@ def with_grouped_ends(net, api, **options):
 
 
 @needs("fsdp2")
-@patch(3)
+@patch(4)
 class TestFullyShard(RankTest):
     def test_one_module_of_a_grouped_unit(self):
         for config, name in itertools.product(FSDP2_CONFIGS, ("head", "branch", "branch.1")):

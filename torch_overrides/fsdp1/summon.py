@@ -19,7 +19,7 @@ from .roles import Unit
 
 
 def install(patcher: Patcher) -> None:
-    patcher.wrap(FSDP, "forward", _staying_summoned, uses=["_handle"])
+    patcher.wrap(FSDP, "forward", _staying_summoned)
 
 
 def _staying_summoned(original: Function) -> Function:

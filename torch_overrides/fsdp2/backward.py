@@ -38,10 +38,10 @@ def is_expected(entry: State) -> bool:
 def _finishing_parts(original: Function) -> Function:
     def _root_post_backward_final_callback(self: State) -> None:
         context = self._state_ctx
-        others = _reduce_left_behind(self) if _unsynced else []
-        for state in (self, *others):
-            _mark_what_is_left_to_reduce(state)
-            original(state)
+        if _unsynced:
+            _reduce_left_behind(self)
+        _mark_what_is_left_to_reduce(self)
+        original(self)
         context.__dict__.pop(_AWAITING, None)
         if LEADS_PART in context.all_states[0].__dict__:
             set_keeps_weights(context.all_states[0], True)
@@ -67,26 +67,23 @@ def _mark_what_is_left_to_reduce(member: State) -> None:
                 _unsynced[state] = None
 
 
-def _reduce_left_behind(current: State) -> list[State]:
-    """Reduce what other parts of the model accumulated. Returns one state of each other context."""
+def _reduce_left_behind(current: State) -> None:
+    """Reduce what parts of the model accumulated that this backward did not reach."""
     context = current._state_ctx
     if getattr(context, "manual_backward_finalization", False):
-        return []
+        return
     top = _top(current)
-    others: dict[int, State] = {}
     for state in list(_unsynced):
         groups = groups_of(state)
         if not all(group.reduce_grads for group in groups):
             continue
-        if state._state_ctx is not context:
-            if _top(state) is not top or state._state_ctx.post_backward_final_callback_queued:
-                continue
-            others[id(state._state_ctx)] = state
-        del _unsynced[state]
-        for group in groups:
-            if is_in(group, "IDLE") and "_unsharded_param" in group.fsdp_params[0].__dict__:
-                group.post_backward()
-    return list(others.values())
+        if state._state_ctx is context:
+            del _unsynced[state]
+            for group in groups:
+                if is_in(group, "IDLE") and "_unsharded_param" in group.fsdp_params[0].__dict__:
+                    group.post_backward()
+        elif _top(state) is top:  # initialised apart, so its own callback must do it
+            state._register_root_post_backward_final_callback()
 
 
 def _top(state: State) -> object:

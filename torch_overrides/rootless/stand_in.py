@@ -27,6 +27,8 @@ class Holder(nn.Module):
 
 class _Fsdp1Root(FSDP):
     _stands_in = True
+    # What a torch with the patch series reads before refusing a unit's root-only calls.
+    _ran_forward = property(lambda self: False, lambda self, value: None)
 
     def named_buffers(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, torch.Tensor]]:
         return iter(())  # a real root would move and cast the buffers outside the units

@@ -1,0 +1,155 @@
+"""Real Lightning on two ranks, with nothing but the import."""
+
+import importlib
+import os
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+from torch.distributed.fsdp.wrap import wrap
+from torch.testing._internal.common_utils import (
+    instantiate_parametrized_tests,
+    parametrize,
+    run_tests,
+    subtest,
+)
+
+from harness.case import RankTest, control, device
+from harness.libraries import fsdp_strategy
+from harness.models import Block
+from harness.recording import collectives_of
+from harness.twins import Twins
+
+pytestmark = pytest.mark.libraries
+
+
+def launch(package="lightning.fabric", **options):
+    strategy = fsdp_strategy(package, **options)
+    fabric = importlib.import_module(package).Fabric(
+        accelerator=device().type, strategy=strategy, devices=2
+    )
+    fabric.launch()
+    return fabric
+
+
+def wrap_by_hand(net):
+    net.encoder[0], net.encoder[1], net.decoder = map(wrap, (*net.encoder, net.decoder))
+    return net
+
+
+def hand_wrapped(fabric):
+    def set_up(net, _):
+        with fabric.init_module():
+            wrap_by_hand(net)
+        return fabric.setup_module(net)
+
+    twins = Twins(sharder=set_up, tolerance=1e-4)
+    twins.optimizers[:] = [torch.optim.Adam(model.parameters(), lr=0.01) for model in twins]
+    twins.optimizers[0] = fabric.setup_optimizers(twins.optimizers[0])
+    return twins
+
+
+@instantiate_parametrized_tests
+class TestFabric(RankTest):
+    @parametrize(
+        "package", ["lightning.fabric", subtest("lightning_fabric", name="standalone_package")]
+    )
+    def test_hand_wrapped(self, package):
+        fabric = launch(package)
+        with (
+            self.assertLogs("torch_overrides")
+            if self.rank == 0
+            else self.assertNoLogs("torch_overrides") as said
+        ):
+            twins = hand_wrapped(fabric)
+            twins.train()
+        self.assertEqual(len(said.output) if said else 1, 1)
+        self.assertNotIsInstance(twins.model._forward_module, FSDP)
+        with fabric.no_backward_sync(twins.model):
+            self.assertEqual({kind for kind, _ in collectives_of(twins.backward)}, {"allgather"})
+        twins.backward()
+        norm = fabric.clip_gradients(twins.model, twins.optimizers[0], max_norm=0.01)
+        self.assertEqual(norm, nn.utils.clip_grad_norm_(twins.twin.parameters(), 0.01))
+        twins.assert_same()
+
+    @parametrize("kind", ["sharded", "full"])
+    def test_resume(self, kind):
+        # Stock torch's full optimizer state is wrong on the CPU with original parameters.
+        fabric = launch(state_dict_type=kind, use_orig_params=kind == "sharded")
+        stopped, resumed = hand_wrapped(fabric), hand_wrapped(fabric)
+        stopped.train()
+        for act, twins in ((fabric.save, stopped), (fabric.load, resumed)):
+            act(self.folder / "all", {"model": twins.model, "optimizer": twins.optimizers[0]})
+        resumed.twin.load_state_dict(stopped.twin.state_dict())
+        resumed.optimizers[1].load_state_dict(stopped.optimizers[1].state_dict())
+        resumed.train()
+
+    @parametrize("kind", ["sharded", "full"])
+    def test_save_a_submodule_first(self, kind):
+        fabric = launch(auto_wrap_policy={Block}, state_dict_type=kind)
+        twins = Twins(sharder=lambda net, _: fabric.setup_module(net))
+        fabric.save(self.folder / "part", {"pretrained": twins.model.encoder})
+        twins.train()
+        fabric.load(self.folder / "part", {"pretrained": twins.model.encoder})
+        twins.twin.encoder.load_state_dict(Twins().twin.encoder.state_dict())
+        twins.train()
+
+    @control
+    def test_opt_out(self):
+        os.environ["TORCH_OVERRIDES_LIGHTNING"] = "off"
+        twins = hand_wrapped(launch())
+        self.assertNotIn("allreduce", [kind for kind, _ in collectives_of(twins.backward)])
+        self.assertTrue(twins.model.decoder.check_is_root())
+
+    def test_a_model_that_make_root_refuses_runs_as_before(self):
+        fabric = launch()
+        with fabric.init_module():
+            model = nn.Sequential(wrap(Block()), wrap(Block(), use_orig_params=False))
+        with self.our_warnings() as warned:
+            fabric.setup_module(model)(torch.ones(5, device=device())).sum().backward()
+        self.assertIn("NOT synchronised", warned[0])
+
+
+@instantiate_parametrized_tests
+class TestTrainer(RankTest):
+    @parametrize("package", ["lightning.pytorch", "pytorch_lightning"])
+    def test_hand_wrapped(self, package):
+        lightning, twins = importlib.import_module(package), Twins(sharder=lambda net, _: net)
+
+        class Module(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.net = twins.model
+
+            def configure_model(self):
+                if not isinstance(self.net.decoder, FSDP):
+                    wrap_by_hand(self.net)
+
+            def training_step(self, *_):
+                mine, twins_loss = twins.losses()
+                twins_loss.backward()
+                return mine
+
+            def on_before_optimizer_step(self, _):
+                twins.assert_same()
+                twins.optimizers[1].step()
+                twins.optimizers[1].zero_grad()
+
+            def configure_optimizers(self):
+                return twins.optimizers[0]
+
+        quiet = dict.fromkeys(
+            ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
+        )
+        strategy = fsdp_strategy(package)
+        trainer = lightning.Trainer(
+            accelerator=device().type, devices=2, strategy=strategy, max_epochs=1, **quiet
+        )
+        trainer.fit(Module(), iter([torch.zeros(1)] * 3))
+        self.assertEqual(trainer.global_step, 3)
+        twins.assert_same(gradients=False)
+
+
+if __name__ == "__main__":
+    run_tests()

@@ -1,0 +1,178 @@
+"""transformers, PEFT and accelerate, on tiny random models."""
+
+import copy
+
+import pytest
+import torch
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+from torch.testing._internal.common_utils import (
+    instantiate_parametrized_tests,
+    parametrize,
+    run_tests,
+)
+
+from harness.case import RankTest, apis, device
+from harness.libraries import let_accelerate_use_fsdp
+from harness.models import wrap
+from harness.twins import Twins, assert_same_state
+
+pytestmark = pytest.mark.libraries
+LAYERS = ("GPT2Block", "LlamaDecoderLayer", "T5Block")
+
+
+def tiny(kind):
+    import peft
+    import transformers as hf
+
+    shared = {"vocab_size": 24, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+    if kind == "gpt2":
+        return hf.GPT2LMHeadModel(
+            hf.GPT2Config(n_embd=8, n_layer=2, n_head=2, n_positions=16, **shared)
+        ).eval()
+    if kind == "t5":
+        config = hf.T5Config(
+            d_model=8, d_kv=4, d_ff=8, num_layers=2, num_heads=2, decoder_start_token_id=0, **shared
+        )
+        return hf.T5ForConditionalGeneration(config).eval()
+    config = hf.LlamaConfig(
+        hidden_size=8, intermediate_size=8, num_hidden_layers=2, num_attention_heads=2, **shared
+    )
+    model = hf.LlamaForCausalLM(config)
+    if kind == "lora":
+        model = peft.get_peft_model(
+            model, peft.LoraConfig(r=2, init_lora_weights=False, task_type="CAUSAL_LM")
+        )
+    return model
+
+
+def layers(model):
+    return [
+        module for module in model.modules() if type(module).__name__.removeprefix("FSDP") in LAYERS
+    ]
+
+
+def shard_layers(model, api):
+    if api == 1:
+        return wrap(
+            model, auto_wrap_policy=ModuleWrapPolicy({type(layers(model)[0])}), use_orig_params=True
+        )
+    for layer in layers(model):
+        wrap(layer, 2)
+    return wrap(model, 2)
+
+
+def tokens(x):
+    return (x.abs() * 100).long() % 20 + 3
+
+
+def logits(model, x):
+    return model(input_ids=tokens(x), labels=tokens(x)).logits
+
+
+def generated(model, x):
+    options = {
+        "min_new_tokens": 3,
+        "max_new_tokens": 3,
+        "output_logits": True,
+        "return_dict_in_generate": True,
+    }
+    return torch.stack(model.generate(input_ids=tokens(x), do_sample=False, **options).logits)
+
+
+def prepare_with_accelerate(model, api):
+    from accelerate import Accelerator, FullyShardedDataParallelPlugin
+
+    let_accelerate_use_fsdp()
+    plugin = FullyShardedDataParallelPlugin(
+        fsdp_version=api,
+        auto_wrap_policy="transformer_based_wrap",
+        transformer_cls_names_to_wrap=[type(layers(model)[0]).__name__],
+        **({"use_orig_params": True, "sync_module_states": False} if api == 1 else {}),
+    )
+    accelerator = Accelerator(fsdp_plugin=plugin)
+    return accelerator, accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=0.1))[0]
+
+
+@instantiate_parametrized_tests
+class TestGenerate(RankTest):
+    @parametrize("api", apis())
+    @parametrize("kind", ["gpt2", "llama", "t5", "lora"])
+    def test_around_training(self, api, kind):
+        twins = Twins(api, lambda: tiny(kind), shard_layers, tolerance=1e-4)
+        for _ in range(2):
+            twins.infer(generated)
+            twins.assert_idle()
+            twins.train(logits, steps=1)
+        if kind == "lora":
+            twins.infer(lambda model, x: generated(model.get_base_model(), x))
+        if api == 1:
+            with FSDP.summon_full_params(twins.model):
+                twins.infer(generated)
+        twins.train(logits, steps=1)
+
+    @parametrize("api", apis())
+    def test_accelerate(self, api):
+        accelerators = []
+
+        def prepare(model, api):
+            accelerator, model = prepare_with_accelerate(model, api)
+            accelerators.append(accelerator)
+            return model
+
+        twins = Twins(api, lambda: tiny("llama"), prepare, tolerance=1e-4)
+        unwrap = accelerators[0].unwrap_model
+        assert_same_state(unwrap(twins.model).state_dict(), twins.twin.state_dict())
+        if api == 2:  # accelerate's plan makes the embedding a unit, so the trunk can run alone
+            twins.infer(lambda model, x: model.model(tokens(x)).last_hidden_state)
+        for _ in range(2):
+            twins.infer(lambda model, x: generated(unwrap(model), x))
+            twins.train(logits, steps=1)
+
+    @parametrize("action", ["save_a_layer", "generate"])
+    def test_trainer_callback_before_the_first_step(self, action):
+        import transformers as hf
+
+        torch.manual_seed(0)
+        twin = tiny("llama").to(device())
+        model, x = copy.deepcopy(twin), torch.randn(2, 6, device=device())
+        done = []
+
+        class Early(hf.TrainerCallback):
+            def on_train_begin(self, *_, **__):
+                if action == "generate":
+                    torch.testing.assert_close(generated(model, x), generated(twin, x))
+                else:
+                    assert_same_state(
+                        *(each.model.layers[0].state_dict() for each in (model, twin))
+                    )
+                done.append(action)
+
+        let_accelerate_use_fsdp()
+        arguments = hf.TrainingArguments(
+            self.folder,
+            use_cpu=device().type == "cpu",
+            fsdp=True,
+            fsdp_config={"version": 1, "sync_module_states": False, "use_orig_params": True},
+            per_device_train_batch_size=1,
+            max_steps=1,
+            optim="sgd",
+            learning_rate=0.1,
+            max_grad_norm=0,
+            save_strategy="no",
+            report_to=[],
+            disable_tqdm=True,
+        )
+        arguments.distributed_state = let_accelerate_use_fsdp()
+        rows = [{"input_ids": row, "labels": row} for row in tokens(x).cpu()]
+        trainer = hf.Trainer(model, arguments, train_dataset=rows, callbacks=[Early()])
+        trainer.train()
+        twin(input_ids=tokens(x), labels=tokens(x)).loss.backward()
+        torch.optim.SGD(twin.parameters(), lr=0.1).step()
+        self.assertEqual(done, [action])
+        self.assertIsInstance(trainer.model_wrapped, FSDP)
+        assert_same_state(trainer.model_wrapped.state_dict(), twin.state_dict())
+
+
+if __name__ == "__main__":
+    run_tests()
