@@ -34,7 +34,7 @@ setup(
     python_requires=">=3.9",
     install_requires=["torch>=2.2", "wrapt>=1.14"],
     extras_require={
-        "test": ["pytest", "expecttest", "hypothesis", "numpy", "build"],
+        "test": ["pytest", "expecttest", "hypothesis", "numpy", "build", "setuptools>=70.1"],
         "test-libraries": ["accelerate", "lightning", "peft", "transformers"],
         "lint": ["mypy", "ruff"],
     },

@@ -103,7 +103,14 @@ def run_tests(tree: Path, *arguments: str | Path, **variables: str) -> None:
 
 def test_patched(tree: Path, count: int) -> None:
     print(f"== torch {release()} with the first {count} patches, overrides off", flush=True)
-    own_tests = ["--rootdir", tree, "--config-file", os.devnull, "-p", "no:cacheprovider"]
+    own_tests: list[str | Path] = [
+        "--rootdir",
+        tree,
+        "--config-file",
+        os.devnull,
+        "-p",
+        "no:cacheprovider",
+    ]
     run_tests(tree, *own_tests, tree / "test", TORCH_OVERRIDES="0")
     run_tests(tree, "-m", "not libraries", TEST_TARGET="patched", TEST_PATCHES=str(count))
 

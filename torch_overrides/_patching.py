@@ -16,7 +16,7 @@ class Misfit(Exception):
 
 
 def require(owner: Any, name: str, *, takes: Iterable[str] = (), uses: Iterable[str] = ()) -> None:
-    """Check that ``owner.name`` exists, starts with the parameters ``takes`` and mentions ``uses``."""
+    """Check that ``owner.name`` exists, begins with parameters ``takes``, and names ``uses``."""
     label = f"{owner.__name__}.{name}"
     if not hasattr(owner, name):
         raise Misfit(f"{label} is missing")

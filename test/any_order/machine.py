@@ -11,6 +11,7 @@ import traceback
 import warnings
 
 import torch.distributed as dist
+from any_order.program import Program
 from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -21,7 +22,6 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from any_order.program import Program
 from harness.case import process_context, start_rank
 from harness.features import FEATURES
 

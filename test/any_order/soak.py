@@ -3,8 +3,9 @@
 import argparse
 import time
 
-import harness  # noqa: F401  (sets up the target before torch is imported)
 from any_order.machine import Ranks, explore
+
+import harness  # noqa: F401  (sets up the target before torch is imported)
 
 SHARES = {2: 0.7, 3: 0.2, 4: 0.1}
 
@@ -20,7 +21,8 @@ def main():
             explore(ranks, round(arguments.programs * share), arguments.seed + world_size)
         minutes = (time.monotonic() - start) / 60
         print(
-            f"{world_size} ranks: {ranks.programs} programs, {ranks.actions} actions, no failure ({minutes:.1f} min)",
+            f"{world_size} ranks: {ranks.programs} programs, {ranks.actions} actions, "
+            f"no failure ({minutes:.1f} min)",
             flush=True,
         )
 

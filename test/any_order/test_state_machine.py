@@ -1,11 +1,11 @@
 """Any order of actions gives the twin's result; and the machine that shows it has teeth."""
 
 import pytest
+from any_order.machine import Ranks, explore
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import _runtime_utils
 
 import torch_overrides
-from any_order.machine import Ranks, explore
 from harness.case import needs
 
 pytestmark = pytest.mark.standalone

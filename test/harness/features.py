@@ -5,11 +5,15 @@ import inspect
 import torch
 from torch.distributed import fsdp
 
+from tools.series import BASE_RELEASE
+
 from .case import common_fsdp
+from .vendor import VERSION
 
 _fully_shard = getattr(fsdp, "fully_shard", None)
 
 FEATURES = {
+    "series_base": VERSION == BASE_RELEASE,
     "stock_fsdp1": not hasattr(fsdp._runtime_utils, "_enclosing_states"),
     "fsdp2": _fully_shard is not None,
     "fsdp2_ignored_params": _fully_shard is not None

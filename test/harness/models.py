@@ -116,7 +116,7 @@ def low_precision(api, dtype):
 
 
 def wide_net(api):
-    """A maker of float64 models, so that float32 is the low precision and comparisons stay tight."""
+    """Makes float64 models, so that float32 is the low precision and comparisons stay tight."""
 
     def make():
         net = Net().double()

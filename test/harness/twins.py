@@ -62,6 +62,7 @@ class Twins:
         self.plain = copy.deepcopy(self.twin)
         self._twin_of = dict(zip(self.plain.modules(), self.twin.modules()))
         self.model = sharder(self.plain, api, **options)
+        self.run_backward = torch.Tensor.backward
         self._seeds = itertools.count()
         self._optimizers = None
 
@@ -100,8 +101,9 @@ class Twins:
         return mine, sum(_loss(call(self.twin, x.clone())) for x in batches) / len(batches)
 
     def backward(self, call=None):
-        for loss in self.losses(call):
-            loss.backward()
+        mine, twins = self.losses(call)
+        self.run_backward(mine)
+        twins.backward()
 
     def step(self):
         for optimizer in self.optimizers:
@@ -164,7 +166,7 @@ class Twins:
             raise AssertionError(f"{what} differs from the twin's:\n{got}\n{wanted}")
 
     def _shares(self):
-        """Yield (module, name, local value, local gradient, function that cuts the twin's alike)."""
+        """Yield (module, name, local value, local gradient, how to cut the twin's alike)."""
         sharded = set()
         for unit in FSDP.fsdp_modules(self.model):
             if unit._handle is not None:

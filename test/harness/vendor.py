@@ -1,4 +1,4 @@
-"""Copy common_fsdp.py and its licence from the installed torch into the git-ignored test/vendor/."""
+"""Copy common_fsdp.py and its licence from the installed torch into git-ignored test/vendor/."""
 
 import hashlib
 import importlib

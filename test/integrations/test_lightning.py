@@ -45,6 +45,7 @@ def hand_wrapped(fabric):
         return fabric.setup_module(net)
 
     twins = Twins(sharder=set_up, tolerance=1e-4)
+    twins.run_backward = fabric.backward
     twins.optimizers[:] = [torch.optim.Adam(model.parameters(), lr=0.01) for model in twins]
     twins.optimizers[0] = fabric.setup_optimizers(twins.optimizers[0])
     return twins
@@ -89,6 +90,7 @@ class TestFabric(RankTest):
     def test_save_a_submodule_first(self, kind):
         fabric = launch(auto_wrap_policy={Block}, state_dict_type=kind)
         twins = Twins(sharder=lambda net, _: fabric.setup_module(net))
+        twins.run_backward = fabric.backward
         fabric.save(self.folder / "part", {"pretrained": twins.model.encoder})
         twins.train()
         fabric.load(self.folder / "part", {"pretrained": twins.model.encoder})
@@ -107,7 +109,7 @@ class TestFabric(RankTest):
         with fabric.init_module():
             model = nn.Sequential(wrap(Block()), wrap(Block(), use_orig_params=False))
         with self.our_warnings() as warned:
-            fabric.setup_module(model)(torch.ones(5, device=device())).sum().backward()
+            fabric.backward(fabric.setup_module(model)(torch.ones(5, device=device())).sum())
         self.assertIn("NOT synchronised", warned[0])
 
 

@@ -1,4 +1,4 @@
-"""Training resumed equals training never stopped, also at another world size or without the patches."""
+"""Training resumed equals training never stopped, also at another world size or on stock torch."""
 
 import itertools
 

@@ -104,7 +104,7 @@ def _joining(original: Function) -> Function:
 def _join(entry: Unit) -> None:
     passes = passes_of(entry)
     if passes.in_forward and torch.is_grad_enabled():
-        return  # a forward is taking derivatives with create_graph; its own backward needs the weights
+        return  # create_graph inside a forward: the outer backward still needs the weights
     if not passes.covered:
         Variable._execution_engine.queue_callback(functools.partial(_finish, passes))
     new = [unit for unit in subtree(entry) if unit not in passes.covered]
@@ -181,7 +181,7 @@ def _forget_entries(passes: Passes, finalised: dict[Unit, None]) -> None:
         if entry in finalised:
             del passes.awaiting[entry]
             continue
-        # This backward may have prefetched a waiting part, or woken a frozen one through its inputs.
+        # This backward may have prefetched a waiting unit, or woken a frozen one by its inputs.
         for unit in subtree(entry):
             handle = unit._handle
             if handle and (

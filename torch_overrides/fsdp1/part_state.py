@@ -81,8 +81,9 @@ def _loading_whole(original: Function) -> Function:
             if owned:
                 if kwargs.get("assign") or (len(args) > 1 and args[1]):
                     raise ValueError(
-                        f"assign=True cannot replace {owned[0][1][0].key!r} of {type(self).__name__}, "
-                        "which lives in an enclosing FSDP unit's flat parameter. Load without it."
+                        f"assign=True cannot replace {owned[0][1][0].key!r} of "
+                        f"{type(self).__name__}, which lives in an enclosing FSDP unit's flat "
+                        "parameter. Load without it."
                     )
                 state_dict = (
                     copy.copy(state_dict) if isinstance(state_dict, dict) else dict(state_dict)
@@ -119,7 +120,8 @@ def _outer_weights_gathered(part: nn.Module, writeback: bool) -> Iterator[Owned]
             yield owned
     except BaseException:
         # torch's hooks gather in one hook and release in another, which an error skips.
-        for unit in FSDP.fsdp_modules(part):
+        units: list[Unit] = FSDP.fsdp_modules(part)
+        for unit in units:
             while unit._unshard_params_ctx:
                 unit._unshard_params_ctx.popitem()[1].__exit__(None, None, None)
         raise
@@ -175,7 +177,7 @@ def _detach_from_owner(
 ) -> None:
     """Replace views of the owner's gathered buffer with values of the configured kind."""
     # DCP and Lightning set the state-dict type on the part's units alone.
-    settings = next(iter(FSDP.fsdp_modules(part)), owner)
+    settings: Unit = next(iter(FSDP.fsdp_modules(part)), owner)
     config = settings._state_dict_config
     is_full = settings._state_dict_type is StateDictType.FULL_STATE_DICT
     keys = [prefix + weight.key for weight in weights if prefix + weight.key in state]

@@ -21,7 +21,7 @@ class Role:
     nested: bool = False
     """Whether another unit enclosed this one when we last looked."""
     was_nested: bool = False
-    """Decides the collectives: ``nested`` can follow the garbage collector, which differs by rank."""
+    """Decides the collectives, since ``nested`` follows each rank's garbage collector."""
     leads: list[Unit] | None = None
     """The units that this one initialised, until an enclosing unit adopts it."""
     entered: bool = False

@@ -57,7 +57,7 @@ def _mark_what_is_left_to_reduce(member: State) -> None:
             put_in(
                 group, "POST_BACKWARD"
             )  # torch would look for a gradient on the gathered parameter
-        elif group._sharded_state.name == "UNSHARDED" and is_in(group, "POST_BACKWARD"):
+        elif group._sharded_state._name_ == "UNSHARDED" and is_in(group, "POST_BACKWARD"):
             put_in(group, "PRE_BACKWARD")  # a second reentrant checkpoint gave it more gradient
     if [group for group in groups if not group.reduce_grads]:
         for state in states:

@@ -38,7 +38,7 @@ def groups_of(*states: State) -> list[Group]:
 
 
 def is_in(holder: State | Group, training_state: str) -> bool:
-    return holder._training_state.name == training_state
+    return holder._training_state._name_ == training_state
 
 
 def put_in(holder: State | Group, training_state: str) -> None:

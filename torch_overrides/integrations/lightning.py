@@ -69,8 +69,9 @@ def _make_root_and_say_so(model: nn.Module) -> None:
         root = root_of(make_root(model))
     except ValueError as error:  # the script did not ask for make_root, so it must not fail for it
         warnings.warn(
-            f"{error} The model runs as on stock torch: parameters outside its FSDP units are NOT "
-            f"synchronised. Fix that and call torch_overrides.make_root(model), or set {OPT_OUT}=0.",
+            f"{error} The model runs as on stock torch: parameters outside its FSDP units are "
+            "NOT synchronised. Fix that and call torch_overrides.make_root(model), or set "
+            f"{OPT_OUT}=0.",
             stacklevel=4,
         )
         return

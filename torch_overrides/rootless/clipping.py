@@ -50,8 +50,8 @@ def clip_grad_norm_(
     total = _total_norm(pieces, norm_type, *layouts[0])
     if error_if_nonfinite and not total.isfinite():
         raise RuntimeError(
-            f"The gradient norm of order {norm_type} of {type(model).__name__} is non-finite, so it "
-            "cannot be clipped. Skip this step, or pass error_if_nonfinite=False."
+            f"The gradient norm of order {norm_type} of {type(model).__name__} is non-finite, so "
+            "it cannot be clipped. Skip this step, or pass error_if_nonfinite=False."
         )
     scale = (float(max_norm) / (total + 1e-6)).clamp(max=1.0)
     for piece in pieces:
@@ -109,7 +109,7 @@ def _pieces_of(model: nn.Module) -> Iterator[_Piece]:
                     or param.unsharded_accumulated_grad is not None
                 ):
                     raise _not_reduced(model)
-                # The module shows the gathered parameter after a forward; the gradient is not on that.
+                # After a forward the module shows the gathered parameter, which has no gradient.
                 seen.add(id(getattr(info.module, info.param_name)))
                 yield _piece_of(param.sharded_param)
     yield from (_piece_of(param) for param in model.parameters() if id(param) not in seen)

@@ -82,7 +82,7 @@ class Reducer:
         self._sent = 0
         self._callback: weakref.ref[Callable[[], None]] | None = None
 
-    def watch(self, params: Iterable[nn.Parameter], sparse: Iterable[nn.Parameter] = ()) -> None:
+    def watch(self, params: Iterable[nn.Parameter], sparse: Iterable[torch.Tensor] = ()) -> None:
         """Synchronise ``params``, and no others, from now on."""
         while self._hooks:
             self._hooks.pop().remove()

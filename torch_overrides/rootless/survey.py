@@ -48,11 +48,12 @@ def find_loose(model: nn.Module, units: Hierarchy, ignored: Ignored) -> Loose:
     for path, module in (((), model), *units.region(model)):
         if module in units:
             continue
-        for found, own in zip(loose, (module._parameters, module._buffers)):
+        pairs: Any = zip(loose, (module._parameters, module._buffers))
+        for found, own in pairs:
             for name, tensor in own.items():
                 if tensor is not None and id(tensor) not in skipped:
                     skipped.add(id(tensor))  # tied: once is enough
-                    found[".".join((*path, name))] = tensor  # type: ignore[index]
+                    found[".".join((*path, name))] = tensor
     return loose
 
 
@@ -74,8 +75,8 @@ def find_problem(model: nn.Module, loose: Loose) -> str | None:
         if is_dtensor(param) or nn.parameter.is_lazy(param):
             return _refusal(
                 model,
-                f"{name} is outside every unit and is a DTensor or not initialised yet. Put it in a "
-                "unit, or pass it in ignored_params.",
+                f"{name} is outside every unit and is a DTensor or not initialised yet. Put it in "
+                "a unit, or pass it in ignored_params.",
             )
     fsdp1_units = [module for module in model.modules() if module in FSDP1_UNITS]
     for setting in _SHARED_FSDP1_SETTINGS:
@@ -96,8 +97,8 @@ def data_parallel_ranks(model: nn.Module) -> list[int]:
         raise ValueError(
             _refusal(
                 model,
-                f"its units span different ranks, {sorted(candidates)}, so the group to average over "
-                "is ambiguous. Pass process_group.",
+                f"its units span different ranks, {sorted(candidates)}, so the group to average "
+                "over is ambiguous. Pass process_group.",
             )
         )
     return list(candidates.pop())

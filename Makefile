@@ -1,0 +1,46 @@
+PYTHON ?= python3
+VENV ?= .venv
+TORCH := 2.13.0
+RUN := $(VENV)/bin/python
+INSTALL := $(RUN) -m pip install --quiet torch==$(TORCH)
+
+.PHONY: demo test lint matrix soak bench
+
+demo: $(VENV)/.base
+	@$(RUN) examples/demo.py
+
+# One suite, three targets: the overrides, stock torch, and torch with patches/0001.
+test: $(VENV)/.test
+	$(RUN) -m pytest -q
+	TEST_TARGET=stock $(RUN) -m pytest -q
+	$(RUN) tools/series.py test --only-first
+
+lint: $(VENV)/.test
+	$(RUN) -m ruff check .
+	$(RUN) -m ruff format --check .
+	$(RUN) -m mypy
+
+# VERSIONS="2.6.0 latest" picks some.
+matrix: $(VENV)/.uv
+	$(RUN) -m tools.matrix $(VERSIONS)
+
+soak: $(VENV)/.test
+	PYTHONPATH=test:. $(RUN) -m any_order.soak
+
+bench: $(VENV)/.base
+	$(RUN) -m benchmarks.run
+
+$(RUN):
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.base: setup.py | $(RUN)
+	$(INSTALL) numpy --editable .
+	@touch $@
+
+$(VENV)/.test: $(VENV)/.base
+	$(INSTALL) --editable ".[test,test-libraries,lint]"
+	@touch $@
+
+$(VENV)/.uv: | $(RUN)
+	$(RUN) -m pip install --quiet uv
+	@touch $@

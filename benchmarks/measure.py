@@ -1,0 +1,108 @@
+"""Paired, interleaved timing, and exact counts of calls, collectives and bytes."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import itertools
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+import torch_overrides
+
+Action = Callable[[], object]
+Setup = Callable[[], contextlib.AbstractContextManager[Action]]
+"""Prepares one side of a comparison, untimed, and yields what to time."""
+
+
+@contextlib.contextmanager
+def overrides(active: bool) -> Iterator[None]:
+    if not active:
+        torch_overrides.revert()
+    try:
+        yield
+    finally:
+        torch_overrides.apply()
+
+
+def warmed(action: Action, active: bool = True) -> Setup:
+    @contextlib.contextmanager
+    def setup() -> Iterator[Action]:
+        with overrides(active):
+            action()
+            yield action
+
+    return setup
+
+
+def seconds(setup: Setup, repeats: int) -> float:
+    with setup() as action:
+        gc.collect()
+        gc.disable()  # a collection would land on one side by chance
+        try:
+            if dist.get_backend() != "fake":
+                dist.barrier()
+            start = time.perf_counter()
+            for _ in range(repeats):
+                action()
+            if torch.cuda.is_initialized():
+                torch.cuda.synchronize()
+            return (time.perf_counter() - start) / repeats
+        finally:
+            gc.enable()
+
+
+def time_ratio(ours: Setup, baseline: Setup, pairs: int, repeats: int = 1) -> str:
+    """Return the median ratio over ``pairs`` pairs, its quartiles, and the baseline's median."""
+    ratios, base_times = [], []
+    for pair in range(pairs):
+        order = [ours, baseline][:: 1 if pair % 2 else -1]
+        taken = {setup: seconds(setup, repeats) for setup in order}
+        ratios.append(taken[ours] / taken[baseline])
+        base_times.append(taken[baseline])
+    low, median, high = statistics.quantiles(ratios, n=4, method="inclusive")
+    baseline_ms = statistics.median(base_times) * 1e3
+    return f"{median:.3f}x ({low:.3f} to {high:.3f}); baseline {baseline_ms:.1f} ms"
+
+
+def python_calls(setup: Setup) -> int:
+    count = 0
+
+    def profile(_frame: Any, event: str, _arg: Any) -> None:
+        nonlocal count
+        count += event == "call"
+
+    # On one thread, so that the calls made in backward are seen on a GPU too.
+    with setup() as action, torch.autograd.set_multithreading_enabled(False):
+        sys.setprofile(profile)
+        action()
+        sys.setprofile(None)
+    return count
+
+
+def collectives_and_peak(setup: Setup) -> tuple[list[str], int]:
+    """Return the collectives in order, and the peak of tensor bytes allocated during the action."""
+    with setup() as action, torch.autograd.profiler.profile(profile_memory=True) as profiler:
+        action()
+    results: Any = profiler.kineto_results
+    events = sorted(results.events(), key=lambda event: event.start_ns())
+    sizes = [event.nbytes() for event in events if event.name() == "[memory]"]
+    names = [event.name() for event in events if event.name().startswith("c10d::")]
+    return names, max(itertools.accumulate(sizes), default=0)
+
+
+def report(title: str, target: str, result: str) -> None:
+    if dist.get_rank() == 0:
+        print(f"| {title} | {target} | {result} |", flush=True)
+
+
+def ratio(ours: float, baseline: float, unit: str = "") -> str:
+    scale, digits = (2**20, 2) if unit == "MiB" else (1, 0)
+    amounts = " against ".join(f"{each / scale:,.{digits}f}" for each in (ours, baseline))
+    return f"{ours / baseline:.3f}x ({amounts} {unit})"

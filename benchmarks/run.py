@@ -1,0 +1,222 @@
+"""What the overrides cost and save, as ratios within one run: ``make bench``."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import datetime
+import functools
+import os
+import statistics
+import sys
+import tempfile
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+import torch_overrides
+from benchmarks.measure import (
+    Action,
+    Setup,
+    collectives_and_peak,
+    overrides,
+    python_calls,
+    ratio,
+    report,
+    seconds,
+    time_ratio,
+    warmed,
+)
+from benchmarks.models import Gpt, Tiny, device, shard, tokens, training_step
+
+APIS = (1, 2)
+
+
+def step(pairs: int) -> None:
+    for api in APIS:
+        action = training_step(shard(Gpt(), api), tokens())
+        ours, stock = warmed(action), warmed(action, active=False)
+        report(f"FSDP{api} GPT step, time", "1.01x stock", time_ratio(ours, stock, 2 * pairs, 2))
+        (our_log, our_peak), (log, peak) = map(collectives_and_peak, (ours, stock))
+        same = "the same" if our_log == log else f"DIFFERENT: {len(our_log)} against"
+        report(f"FSDP{api} GPT step, collectives", "the same", f"{same} {len(log)}")
+        report(f"FSDP{api} GPT step, peak memory", "the same", ratio(our_peak, peak, "MiB"))
+
+
+def calls(_pairs: int) -> None:
+    for api in APIS:
+        action = training_step(shard(Tiny(), api), torch.randn(4, 8, device=device()))
+        counts = [python_calls(warmed(action, active)) for active in (True, False)]
+        report(
+            f"FSDP{api} step of 32 tiny units, Python calls",
+            "1.02x stock",
+            ratio(counts[0], counts[1], "calls"),
+        )
+
+
+def save(pairs: int) -> None:
+    model = shard(Gpt(blocks=32), 1)
+    part = warmed(lambda: model.blocks[7].state_dict())
+    filtered = warmed(
+        lambda: {
+            key: value for key, value in model.state_dict().items() if key.startswith("blocks.7.")
+        },
+        active=False,
+    )
+    report(
+        "Gather all and filter, against saving 1 block of 32",
+        "at least 15x",
+        time_ratio(filtered, part, pairs),
+    )
+    block_bytes = 4 * sum(param.numel() for param in Gpt(blocks=1).blocks.parameters())
+    for title, setup in (("Saving 1 block", part), ("Gather all and filter", filtered)):
+        peak = collectives_and_peak(setup)[1]
+        report(
+            f"{title}, peak memory against the block's size", "", ratio(peak, block_bytes, "MiB")
+        )
+
+
+def wrapping(pairs: int) -> None:
+    label = " (simulated world size 1,024)" if dist.get_backend() == "fake" else ""
+
+    def prepare(api: int, units: int, active: bool) -> Setup:
+        @contextlib.contextmanager
+        def setup() -> Iterator[Action]:
+            plain = Tiny(units)
+            with overrides(active):
+                yield functools.partial(_wrap_and_touch, plain, api)
+
+        return setup
+
+    for api in APIS:
+        for units in (100, 1000):
+            result = time_ratio(
+                prepare(api, units, True), prepare(api, units, False), max(2, pairs // 4)
+            )
+            report(f"FSDP{api} wrap and touch {units:,} units{label}", "1.1x stock", result)
+        small, large = (
+            statistics.median(seconds(prepare(api, units, True), 1) / units for _ in range(3))
+            for units in (100, 1000)
+        )
+        report(
+            f"FSDP{api} time per unit, 1,000 against 100{label}",
+            "1x (linear)",
+            f"{large / small:.2f}x",
+        )
+
+
+@torch.no_grad()
+def _wrap_and_touch(plain: nn.Module, api: int) -> None:
+    """Root first, the only order that stock torch allows."""
+    model, x = shard(plain, api), torch.zeros(1, 8, device=device())
+    if api == 1:
+        for unit in FSDP.fsdp_modules(model):
+            unit.check_is_root()
+            with FSDP.summon_full_params(unit, recurse=False):
+                pass
+    else:
+        for unit in (model, *model.blocks):
+            unit(x)
+
+
+def made_root(pairs: int) -> None:
+    for api in APIS:
+        made, real = torch_overrides.make_root(shard(Gpt(), api, root=False)), shard(Gpt(), api)
+        ours, baseline = (warmed(training_step(model, tokens())) for model in (made, real))
+        report(
+            f"FSDP{api} make_root step", "1.05x a real root", time_ratio(ours, baseline, pairs, 2)
+        )
+        stock = shard(Gpt(), api, root=False)
+        peaks = [_most_blocks_gathered(model) for model in (made, stock)]
+        report(
+            f"FSDP{api} make_root, peak of gathered blocks",
+            "against no root",
+            ratio(peaks[0], peaks[1], "blocks"),
+        )
+
+    class Replicated(Gpt):
+        def __init__(self) -> None:
+            super().__init__()
+            self.unit: nn.Module = nn.LayerNorm(1024)
+
+        def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+            return self.unit(super().forward(tokens))
+
+    made = Replicated().to(device())
+    made.unit = FSDP(made.unit, device_id=device())
+    ddp = nn.parallel.DistributedDataParallel(Replicated().to(device()))
+    ours, baseline = (
+        warmed(training_step(model, tokens())) for model in (torch_overrides.make_root(made), ddp)
+    )
+    report(
+        "make_root step, all but one layer norm replicated",
+        "1.05x DDP",
+        time_ratio(ours, baseline, pairs, 2),
+    )
+
+
+def _most_blocks_gathered(model: Any) -> int:
+    weights: dict[nn.Module, torch.Tensor] = {}
+    counts = []
+
+    def count(layer: Any, *_: Any) -> None:
+        weights[layer] = layer.weight
+        counts.append(sum(weight.untyped_storage().size() > 0 for weight in weights.values()))
+
+    hooks = [block.linear1.register_forward_hook(count) for block in model.blocks]
+    training_step(model, tokens())()
+    for hook in hooks:
+        hook.remove()
+    return max(counts)
+
+
+def generate(pairs: int) -> None:
+    model, prompt = shard(Gpt(), 1), tokens(8)
+
+    def with_summon() -> None:
+        with FSDP.summon_full_params(model, recurse=False, writeback=False):
+            model.generate(prompt)
+
+    ours, workaround = warmed(lambda: model.generate(prompt)), warmed(with_summon, active=False)
+    report("generate(), time", "1x the summon workaround", time_ratio(ours, workaround, 2 * pairs))
+    peaks = [collectives_and_peak(setup)[1] for setup in (ours, workaround)]
+    report("generate(), peak memory", "1x the summon workaround", ratio(peaks[0], peaks[1], "MiB"))
+
+
+BENCHMARKS = {each.__name__: each for each in (step, calls, save, made_root, generate, wrapping)}
+
+
+def run_rank(rank: int, store: str, names: list[str], pairs: int) -> None:
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    on_gpus = torch.cuda.device_count() > 1
+    if on_gpus:
+        torch.cuda.set_device(rank)
+    backend, timeout = "nccl" if on_gpus else "gloo", datetime.timedelta(minutes=5)
+    dist.init_process_group(backend, f"file://{store}", timeout, world_size=2, rank=rank)
+    report(f"torch {torch.__version__}, 2 ranks, {backend}", "target", "median (quartiles)")
+    for name in names:
+        BENCHMARKS[name](pairs)
+    dist.destroy_process_group()
+    if rank == 0 and "wrapping" in names:
+        dist.init_process_group("fake", store=FakeStore(), world_size=1024, rank=0)
+        wrapping(pairs)
+        dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=BENCHMARKS, default=list(BENCHMARKS))
+    parser.add_argument("--pairs", type=int, default=20)
+    arguments = parser.parse_args()
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.spawn(
+            run_rank, (f"{folder}/store", arguments.only, arguments.pairs), nprocs=2
+        )

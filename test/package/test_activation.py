@@ -1,0 +1,187 @@
+"""Import orders, apply and revert, the switch, and torches that do not fit."""
+
+import inspect
+import json
+import sys
+
+import pytest
+import torch
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+from torch.distributed.fsdp import _runtime_utils, _state_dict_utils
+
+import torch_overrides
+from _torch_overrides_switch import read_switch
+from harness.processes import run, run_code
+from torch_overrides import _activation
+
+pytestmark = pytest.mark.standalone
+
+
+@pytest.fixture(autouse=True)
+def _leave_active():
+    yield
+    torch_overrides.revert()
+    _activation._warned.clear()
+    torch_overrides.apply(strict=True)
+
+
+def states():
+    return {name: found.state for name, found in torch_overrides.status().items()}
+
+
+def snapshot():
+    owners = [
+        module for name, module in sys.modules.items() if name.startswith("torch.distributed.fsdp")
+    ]
+    owners += [value for module in owners for value in vars(module).values() if type(value) is type]
+    return {
+        (owner, name): value
+        for owner in (*owners, torch.nn.Module)
+        for name, value in vars(owner).items()
+    }
+
+
+def changed(before):
+    after = snapshot()
+    return [key for key in before if callable(before[key]) and after[key] is not before[key]]
+
+
+def test_imported_before_torch():
+    run_code("""
+        import sys, torch_overrides
+        assert "torch" not in sys.modules
+        assert {each.state for each in torch_overrides.status().values()} == {"pending"}
+        from torch.distributed.fsdp import _state_dict_utils
+        assert torch_overrides.status()["fsdp1_root"].active
+        assert "torch_overrides" in _state_dict_utils._lazy_init.__code__.co_filename
+        assert not [name for name in sys.modules if "lightning" in name]
+    """)
+
+
+def test_imported_after_fsdp_and_after_a_from_import():
+    run_code("""
+        from torch.distributed.fsdp import *
+        import torch_overrides
+        assert torch_overrides.status()["fsdp1_root"].active
+        if "register_fsdp_forward_method" in globals():
+            assert "torch_overrides" in register_fsdp_forward_method.__code__.co_filename
+    """)
+
+
+def test_a_public_function_imported_first():
+    run_code("""
+        from torch_overrides import make_root, status
+        assert "unsupported" not in {each.state for each in status().values()}
+    """)
+
+
+def test_revert_restores_the_very_same_objects_and_repeats_are_harmless():
+    torch_overrides.revert()
+    stock = snapshot()
+    torch_overrides.apply()
+    patched = snapshot()
+    assert (_state_dict_utils, "_lazy_init") in changed(stock)
+    torch_overrides.apply()
+    assert changed(patched) == []
+    for _ in range(2):
+        torch_overrides.revert()
+        assert changed(stock) == []
+        assert set(states().values()) == {"off"}
+    with pytest.raises(
+        RuntimeError, match=r"make_root needs the override fsdp1_root, which is off"
+    ):
+        torch_overrides.make_root(torch.nn.Linear(1, 1))
+
+
+def test_signatures_and_docstrings_survive():
+    torch_overrides.revert()
+    stock = snapshot()
+    torch_overrides.apply()
+    for owner, name in changed(stock):
+        ours, original = (
+            getattr(owner, name),
+            getattr(stock[owner, name], "__func__", stock[owner, name]),
+        )
+        assert inspect.signature(ours) == inspect.signature(original)
+        assert (ours.__name__, ours.__doc__) == (original.__name__, original.__doc__)
+
+
+def test_an_override_that_does_not_fit_stays_wholly_off():
+    torch_overrides.revert()
+    with pytest.MonkeyPatch.context() as patcher:
+        patcher.setattr(_runtime_utils, "_pre_backward_hook", lambda other: None)
+        forward, lazy_init = FSDP.forward, _runtime_utils._lazy_init
+        with pytest.warns(
+            UserWarning,
+            match=r"fsdp1_entry \(.*_pre_backward_hook takes \(other\).*Use torch 2.2 to",
+        ):
+            torch_overrides.apply()
+        assert (FSDP.forward, _runtime_utils._lazy_init) == (forward, lazy_init)
+        assert (states()["fsdp1_root"], states()["fsdp1_part_state"]) == ("unsupported", "active")
+        with pytest.raises(RuntimeError, match="fsdp1_entry"):
+            torch_overrides.apply(strict=True)
+        torch_overrides.revert()
+
+
+def test_a_newer_torch_applies_and_warns_once():
+    torch_overrides.revert()
+    with pytest.MonkeyPatch.context() as patcher, pytest.warns(UserWarning) as caught:
+        patcher.setattr(torch, "__version__", "2.99.0a0+git")
+        torch_overrides.apply()
+        torch_overrides.apply(strict=True)
+    assert len(caught) == 1 and "not been tested on torch 2.99" in str(caught[0].message)
+    assert states()["fsdp1_root"] == "active"
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ("torch.__version__ = '2.1.2'", "too old"),
+        ("torch.distributed.is_available = lambda: False", "built without"),
+    ],
+    ids=["old", "no_distributed"],
+)
+def test_an_unusable_torch_warns_and_imports(change, reason):
+    done = run_code(f"""
+        import torch
+        {change}
+        import torch_overrides
+        assert {{each.state for each in torch_overrides.status().values()}} == {{"unsupported"}}
+        try:
+            torch_overrides.apply(strict=True)
+        except RuntimeError as error:
+            print(error)
+    """)
+    assert reason in done.stderr and reason in done.stdout
+
+
+def test_switch_values(monkeypatch):
+    for values, meaning in (
+        (("1", "TRUE", "On", " yes"), True),
+        (("0", "False", "OFF", "no"), False),
+        (("",), None),
+    ):
+        for value in values:
+            monkeypatch.setenv("TORCH_OVERRIDES", value)
+            assert read_switch() is meaning
+    monkeypatch.setenv("TORCH_OVERRIDES", "maybe")
+    with pytest.warns(UserWarning, match="'maybe' is not understood"):
+        assert read_switch() is None
+
+
+def test_status_says_why_not():
+    report = json.loads(
+        run("-m", "torch_overrides", "status", "--json", TORCH_OVERRIDES="off").stdout
+    )
+    root = report["overrides"]["fsdp1_root"]
+    assert report["overrides"].keys() == states().keys()
+    assert not root["active"] and "TORCH_OVERRIDES" in root["reason"]
+
+
+def test_check_fails_while_a_fault_remains(monkeypatch, capsys):
+    from torch_overrides import _check
+
+    stock = _check._run_ranks(patched=False)
+    monkeypatch.setattr(_check, "_run_ranks", lambda patched: stock)
+    assert _check.check() == 1
+    assert "ok" not in stock[0].values() and "faults remain" in capsys.readouterr().out

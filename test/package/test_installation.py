@@ -1,0 +1,84 @@
+"""The wheel, the sdist and a git URL, installed outside the checkout."""
+
+import shutil
+import subprocess
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+from harness.processes import ROOT, TORCHRUN, run, run_code
+
+pytestmark = pytest.mark.standalone
+IS_IMPORTED = "import sys; print('torch_overrides' in sys.modules, 'torch' in sys.modules)"
+
+
+@pytest.fixture(scope="module")
+def sources(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sources")
+    clone = folder / "clone"
+    shutil.copytree(
+        ROOT,
+        clone,
+        ignore=shutil.ignore_patterns(".*", "test", "build", "*.egg-info", "__pycache__"),
+    )
+    for command in (
+        "init",
+        "add --all",
+        "-c user.name=test -c user.email=test@example.invalid commit -m test",
+    ):
+        subprocess.run(["git", *command.split()], cwd=clone, check=True, capture_output=True)
+    run("-m", "build", "--no-isolation", "--outdir", folder, clone)
+    return {
+        "wheel": next(folder.glob("*.whl")),
+        "sdist": next(folder.glob("*.tar.gz")),
+        "git": f"git+{clone.as_uri()}",
+    }
+
+
+def install(source, folder):
+    """Make an environment that borrows this one's torch but not its copy of the package."""
+    run("-m", "venv", "--without-pip", folder / "env")
+    (site,) = folder.glob("env/lib/python*/site-packages")
+    (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    options = {"python": folder / "env/bin/python", "cwd": folder}
+    flags = ["--no-deps", "--no-build-isolation", "--no-index", "--ignore-installed"]
+    run("-m", "pip", "install", *flags, source, **options)
+    assert (site / "torch_overrides/py.typed").exists()
+    return options
+
+
+@pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
+def test_status_and_the_switch(kind, sources, tmp_path):
+    options = install(sources[kind], tmp_path)
+    location = run_code("import torch_overrides; print(torch_overrides.__file__)", **options).stdout
+    assert tmp_path in Path(location).parents
+    assert "fsdp1_root         active" in run("-m", "torch_overrides", "status", **options).stdout
+    for value, imported in (
+        ({}, False),
+        ({"TORCH_OVERRIDES": "0"}, False),
+        ({"TORCH_OVERRIDES": "On"}, True),
+    ):
+        assert run_code(IS_IMPORTED, **options, **value).stdout.split() == [str(imported), "False"]
+    unclear = run_code(IS_IMPORTED, TORCH_OVERRIDES="2", **options)
+    assert "not understood" in unclear.stderr and unclear.stdout.startswith("False")
+
+
+def test_check_from_the_wheel(sources, tmp_path):
+    table = run("-m", "torch_overrides", "check", **install(sources["wheel"], tmp_path)).stdout
+    assert (
+        "wrong values  ok" in table and "raises        ok" in table and "No fault remains" in table
+    )
+
+
+def test_the_switch_reaches_launched_processes(tmp_path):
+    script = tmp_path / "unedited.py"
+    script.write_text(
+        "import multiprocessing, sys\n"
+        "def report():\n"
+        "    import torch.distributed.fsdp\n"
+        "    print(sys.modules['torch_overrides'].status()['fsdp1_root'].state)\n"
+        "if __name__ == '__main__':\n"
+        "    multiprocessing.get_context('spawn').Process(target=report).start()\n"
+    )
+    assert run(*TORCHRUN, script, cwd=tmp_path, TORCH_OVERRIDES="1").stdout.count("active") == 2

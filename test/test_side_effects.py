@@ -1,0 +1,81 @@
+"""The overrides change nothing for torch.compile, and keep no model alive."""
+
+import gc
+import weakref
+
+import torch
+from torch import nn
+from torch.testing._internal.common_utils import (
+    instantiate_parametrized_tests,
+    parametrize,
+    run_tests,
+)
+
+import torch_overrides
+from harness import TARGET
+from harness.case import RankTest, apis, control, device
+from harness.models import WIDTH, Leaf, rootless, shard
+from harness.twins import Twins, through
+
+
+class Small(nn.Sequential):
+    def generate(self, x):
+        return self(x)
+
+
+@instantiate_parametrized_tests
+class TestSideEffects(RankTest):
+    def graphs_compiled(self, api, whole):
+        sizes = []
+
+        def backend(graph, _):
+            sizes.append(len(graph.graph.nodes))
+            return graph.forward
+
+        torch._dynamo.reset()
+        twins = Twins(api, **({"use_orig_params": True} if api == 1 else {}))
+        twins.renew_optimizers()
+        for module in [twins.model] if whole else [*twins.model.encoder, twins.model.decoder]:
+            module.compile(backend=backend)
+        twins.train(steps=3)
+        return sizes
+
+    @control
+    @parametrize("api", apis())
+    @parametrize("whole", [True, False])
+    def test_compile_gives_stocks_graphs(self, api, whole):
+        ours = self.graphs_compiled(api, whole)
+        torch_overrides.revert()
+        self.assertEqual(ours, self.graphs_compiled(api, whole))
+
+    @parametrize("api", apis())
+    def test_compiled_model_entered_through_a_part(self, api):
+        for sharder in (shard, rootless):
+            twins = Twins(api, sharder=sharder, **({"use_orig_params": True} if api == 1 else {}))
+            twins.model.compile(backend="eager")
+            for name in ("encoder", "", "encoder"):
+                twins.train(through(name))
+
+    @control
+    @parametrize("api", apis())
+    def test_a_thousand_models_are_freed(self, api):
+        alive, x = weakref.WeakSet(), torch.ones(WIDTH, device=device())
+        # Stock FSDP1 leaks without this option, and after a forward that never gets its backward.
+        options = {"use_orig_params": True} if api == 1 else {}
+        for index in range(1000):
+            plain = Small(Leaf(), nn.Linear(WIDTH, 1)).to(device())
+            model = (rootless if index % 2 and TARGET == "overrides" else shard)(
+                plain, api, **options
+            )
+            alive.update(model.modules())
+            if index % 10 < 2:
+                model(x).sum().backward()
+                model[0](x).sum().backward()
+        del plain, model
+        for _ in range(3):  # a callback of one collection can free more
+            gc.collect()
+        self.assertEqual(len(alive), 0)
+
+
+if __name__ == "__main__":
+    run_tests()

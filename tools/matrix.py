@@ -1,0 +1,95 @@
+"""Run the suite on every supported torch, and the series on the one it is written for."""
+
+from __future__ import annotations
+
+import argparse
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from tools.series import BASE_RELEASE, ROOT
+
+VERSIONS = ["2.2.2", "2.4.1", "2.6.0", "2.9.1", "2.13.0", BASE_RELEASE]
+# conda-forge has CPU builds of these; PyPI's need gigabytes of CUDA libraries.
+ON_CONDA_FORGE = {"2.4.1", "2.6.0", "2.9.1"}
+TEST_PACKAGES = ["wrapt", "pytest", "expecttest", "hypothesis", "setuptools", "build", "pip"]
+
+
+def run(*command: str | Path) -> None:
+    subprocess.run(list(map(str, command)), check=True, cwd=ROOT)
+
+
+def prepare(version: str, folder: Path) -> Path:
+    """Return the Python of an environment with this torch (``latest`` for the newest release)."""
+    python, done = folder / "bin/python", folder / ".installed"
+    if done.exists() and version != "latest":
+        return python
+    packages = [*TEST_PACKAGES, "numpy<2" if version.startswith("2.2.") else "numpy"]
+    if version in ON_CONDA_FORGE and shutil.which("micromamba"):
+        if not python.exists():
+            wanted = ["python=3.11", f"pytorch-cpu={version}"]
+            run(
+                "micromamba",
+                "create",
+                "--yes",
+                "--quiet",
+                "-p",
+                folder,
+                "-c",
+                "conda-forge",
+                *wanted,
+            )
+    else:
+        packages += (
+            ["--upgrade-package=torch", "torch"] if version == "latest" else [f"torch=={version}"]
+        )
+        if not python.exists():
+            run(sys.executable, "-m", "uv", "venv", "--quiet", "--python", "3.11", folder)
+    install: list[str | Path] = [
+        sys.executable,
+        "-m",
+        "uv",
+        "pip",
+        "install",
+        "--quiet",
+        "--python",
+        python,
+    ]
+    run(*install, *packages)
+    run(*install, "--no-deps", "--editable", ROOT)
+    done.touch()
+    return python
+
+
+def outcome(*command: str | Path) -> tuple[bool, str]:
+    done = subprocess.run(list(map(str, command)), cwd=ROOT, text=True, stdout=subprocess.PIPE)
+    print(done.stdout, flush=True)
+    totals = re.findall(r"^\d+ (?:passed|failed).*(?= in )", done.stdout, re.MULTILINE)
+    return done.returncode == 0, "; ".join(re.sub(r", \d+ warnings?", "", each) for each in totals)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("versions", nargs="*", default=VERSIONS, help="releases, or 'latest'")
+    parser.add_argument(
+        "--folder", type=Path, default=ROOT / ".matrix", help="for the environments"
+    )
+    arguments = parser.parse_args()
+    results = {}
+    for version in arguments.versions:
+        print(f"== torch {version}", flush=True)
+        python = prepare(version, arguments.folder.resolve() / version)
+        results[version] = outcome(
+            python, "-m", "pytest", "-q", "--tb=short", "-m", "not libraries"
+        )
+        if version == BASE_RELEASE:
+            results[f"{version} series"] = outcome(python, "tools/series.py", "test")
+    for name, (passed, totals) in results.items():
+        print(f"{name:14} {'ok' if passed else 'FAILED':7} {totals}")
+    return int(not all(passed for passed, _ in results.values()))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
