@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+from types import SimpleNamespace
 
 import torch
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
@@ -233,6 +234,24 @@ class TestEntry(RankTest):
             twins.step()
             twins.infer()
             twins.train(steps=1)
+
+    @patch(2)
+    def test_accumulated_gradients_that_were_zeroed(self):
+        twins = Twins()
+        with accumulating(twins):
+            twins.backward(through("encoder"))
+        for model in twins:
+            model.zero_grad()
+        twins.train(through("decoder"))
+
+    @control
+    def test_an_output_that_hides_its_tensors_is_never_silently_wrong(self):
+        twins = Twins(sharding_strategy=ShardingStrategy.NO_SHARD)
+        twins.model.decoder.leaf.module.register_forward_hook(
+            lambda _, __, out: SimpleNamespace(out=out)
+        )
+        with self.assertRaisesRegex(ValueError, "expected to be in states"):
+            twins.model.decoder.leaf(twins.batches()).out.sum().backward()
 
     @control
     def test_derivatives_taken_inside_forward(self):

@@ -134,6 +134,14 @@ class TestGenerate(RankTest):
                 twins.assert_same_state("head")
             twins.train()
 
+    def test_mixed_precision_uses_edits_made_in_the_summon(self):
+        twins = Twins(net=wide_net(1), **low_precision(1, torch.float32))
+        with torch.no_grad(), FSDP.summon_full_params(twins.model):
+            for model in twins:
+                model.head.bias.add_(1)
+            self.assertEqual(collectives_of(lambda: twins.infer(generate)), [])
+        twins.train()
+
     def test_on_one_rank_inside_summon_full_params(self):
         twins = Twins()
         x = twins.batches()[0]

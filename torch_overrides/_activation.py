@@ -8,6 +8,7 @@ import pkgutil
 import re
 import sys
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import ModuleType
 
@@ -39,6 +40,9 @@ class OverrideStatus:
         return self.state == "active"
 
 
+before_revert: list[Callable[[], None]] = []
+"""Called by ``revert()`` while the overrides are still in place."""
+
 _wanted = False
 _hooked: set[str] = set()
 _imported: set[str] = set()
@@ -68,6 +72,8 @@ def revert() -> None:
     """Put back every object that was replaced. Call it between training steps."""
     global _wanted
     _wanted = False
+    for callback in before_revert:
+        callback()
     while _patchers:
         _patchers.popitem()[1].revert()
     _decided.clear()

@@ -71,6 +71,13 @@ OVERRIDES = (
         needs=("fsdp1_structure",),
     ),
     Override(
+        "fsdp1_dcp",
+        "torch.distributed.checkpoint's get and set functions take a part",
+        "fsdp1.dcp:install",
+        trigger="torch.distributed.checkpoint.state_dict",
+        needs=("fsdp1_part_state",),
+    ),
+    Override(
         "fsdp1_optim_state",
         "sharded optimizer state loads for parameters outside every unit",
         "fsdp1.optim_state:install",
@@ -104,7 +111,7 @@ OVERRIDES = (
     ),
     Override(
         "stale_weights",
-        "an optimizer step drops gathered copies of the weights it changed",
+        "optimizers take the shards, and a step drops gathered copies of them",
         "_stale_weights:install",
         needs=("fsdp1_structure",),
     ),

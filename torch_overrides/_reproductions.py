@@ -22,6 +22,7 @@ from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 import torch_overrides
 
 from ._check import WORLD_SIZE
+from ._cpu_fsdp2 import let_fsdp2_train_on_cpu
 
 CPU = torch.device("cpu")
 
@@ -135,16 +136,8 @@ def verdict_of(api: int, touch: Callable[[Twins], None]) -> str:
     return "ok"
 
 
-def let_fsdp2_run_on_cpu() -> None:
-    """Give torch 2.6's CPU streams the do-nothing methods that later releases have."""
-    for name in ("record_event", "wait_event"):
-        if not hasattr(torch.cpu.Stream, name):
-            setattr(torch.cpu.Stream, name, lambda *_: None)
-
-
 def main(folder: Path, rank: int) -> None:
     warnings.simplefilter("ignore")
-    let_fsdp2_run_on_cpu()
     dist.init_process_group(
         "gloo",
         store=dist.FileStore(str(folder / "store"), WORLD_SIZE),
@@ -152,6 +145,7 @@ def main(folder: Path, rank: int) -> None:
         world_size=WORLD_SIZE,
         timeout=datetime.timedelta(seconds=30),
     )
+    let_fsdp2_train_on_cpu()
     faults = {
         f"FSDP{api}: {title}": (api, touch)
         for title, api, touch in FAULTS

@@ -2,33 +2,49 @@
 
 from __future__ import annotations
 
+import dataclasses
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.utils import _apply_to_tensors
 
 
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def _leaves(value: Any) -> Iterator[Any]:
+    # torch's own walkers rebuild each container, which not every output class allows.
+    if isinstance(value, (dict, list, tuple, set)):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _leaves(item)
+    elif hasattr(type(value), "__dataclass_fields__"):
+        for field in dataclasses.fields(value):
+            yield from _leaves(getattr(value, field.name, None))
+    else:
+        yield value
+
+
 def tensors_in(container: Any) -> list[torch.Tensor]:
     """Return the tensors that FSDP would find in ``container``."""
-    found: list[torch.Tensor] = []
-
-    def note(tensor: torch.Tensor) -> torch.Tensor:
-        found.append(tensor)
-        return tensor
-
-    _apply_to_tensors(note, container)
-    return found
+    return [leaf for leaf in _leaves(container) if isinstance(leaf, torch.Tensor)]
 
 
 def expects_backward(output: Any) -> bool:
-    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors_in(output))
+    """Whether ``output`` needs gradients, or has an object that may hide a tensor that does."""
+    return torch.is_grad_enabled() and any(
+        leaf.requires_grad
+        if isinstance(leaf, torch.Tensor)
+        else not isinstance(leaf, (int, float, str, type(None)))
+        for leaf in _leaves(output)
+    )
+
+
+def method_expects_backward(output: Any) -> bool:
+    # Judged by its tensors if it shows any, since generate() returns a cache beside them.
+    return expects_backward(tensors_in(output) or output)
 
 
 def existing_instances(cls: type) -> list[Any]:
@@ -50,7 +66,10 @@ def split_off_tensors(
     keys = [key for key, value in values.items() if tensors_in(value)]
 
     def merge(replacements: list[Any]) -> tuple[list[Any], dict[str, Any]]:
-        merged = {**values, **dict(zip(keys, replacements))}
+        merged = dict(values)
+        for key, new in zip(keys, replacements):
+            if list(map(id, tensors_in(new))) != list(map(id, tensors_in(values[key]))):
+                merged[key] = new  # else keep the caller's own container, which may be written to
         return [merged[index] for index in range(len(args))], {key: merged[key] for key in kwargs}
 
     return [values[key] for key in keys], merge

@@ -180,7 +180,7 @@ class Program:
         self.twins.model = wrap(self.twins.model, self.api, **self.options)
         self.wrappings += 1
         self.twins.twin.zero_grad()
-        self._build_optimizers()
+        self.twins.renew_optimizers()
 
     def resume(self):
         self.step()
@@ -190,13 +190,6 @@ class Program:
         set_model_state_dict(fresh.twins.model, weights)
         fresh.twins.twin.load_state_dict(copy.deepcopy(self.twins.twin.state_dict()))
         self.twins = fresh.twins
-
-    def _build_optimizers(self):
-        # torch asks for this before reading parameters() of an FSDP2 model that has run.
-        for module in self.twins.model.modules():
-            if self.api == 2 and hasattr(module, "reshard"):
-                module.reshard()
-        self.twins.renew_optimizers()
 
     def _name(self, index, condition=None):
         names = [

@@ -1,13 +1,15 @@
 """Run many drawn programs on 2, 3 and 4 ranks: ``make soak``."""
 
 import argparse
+import itertools
 import time
 
 from any_order.machine import Ranks, explore
 
 import harness  # noqa: F401  (sets up the target before torch is imported)
 
-SHARES = {2: 0.7, 3: 0.2, 4: 0.1}
+SHARES = {2: 0.85, 3: 0.1, 4: 0.05}
+BATCH = 100  # programs drawn from one seed
 
 
 def main():
@@ -15,10 +17,12 @@ def main():
     parser.add_argument("--programs", type=int, default=10_000)
     parser.add_argument("--seed", type=int, default=1)
     arguments = parser.parse_args()
+    seeds = itertools.count(arguments.seed)
     for world_size, share in SHARES.items():
         start = time.monotonic()
         with Ranks(world_size) as ranks:
-            explore(ranks, round(arguments.programs * share), arguments.seed + world_size)
+            while ranks.programs < arguments.programs * share:
+                explore(ranks, BATCH, next(seeds))
         minutes = (time.monotonic() - start) / 60
         print(
             f"{world_size} ranks: {ranks.programs} programs, {ranks.actions} actions, "

@@ -75,6 +75,33 @@ class TestPartThatHoldsAUnit(RankTest):
                 part.load_state_dict({**part.state_dict(), leaf_key: torch.ones(1)})
             twins.train()
 
+    def test_a_hook_renames_a_key(self):
+        twins = Twins(use_orig_params=True)
+        for model in twins:
+            model.branch._register_state_dict_hook(
+                lambda _, state, *__: state.update(moved=state.pop("1.weight"))
+            )
+        state = twins.model.branch.state_dict()
+        self.assertEqual(state["moved"].shape, (5, 5))
+        self.assertGreater(state["moved"].untyped_storage().size(), 0)
+        self.assertEqual(state["moved"], twins.twin.branch[1].weight)
+
+    def test_dcp_loads_a_full_state_dict(self):
+        twins, options = Twins(), dcp.StateDictOptions(full_state_dict=True)
+        twins.twin.head.bias.data.add_(1)
+        dcp.set_model_state_dict(twins.plain, twins.twin.state_dict(), options=options)
+        twins.train()
+
+    def test_apply_reaches_every_weight(self):
+        twins = Twins(use_orig_params=True)
+        for model in twins:
+            model.branch.apply(
+                lambda module: (
+                    isinstance(module, torch.nn.Linear) and torch.nn.init.eye_(module.weight)
+                )
+            )
+        twins.train()
+
     def test_assign_is_refused(self):
         twins = Twins()
         with self.assertRaisesRegex(

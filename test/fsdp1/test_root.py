@@ -202,6 +202,13 @@ class TestTouchingAPartFirst(RankTest):
                     model.decoder.mix.bias.add_(1)
             twins.train()
 
+    @patch(0)
+    def test_first_touch_in_inference_mode(self):
+        twins = Twins()
+        with torch.inference_mode():
+            save(twins, "encoder")
+        twins.train()
+
     def test_children_summoned_before_parents(self):
         twins = Twins()
         for unit in reversed(FSDP.fsdp_modules(twins.model)):

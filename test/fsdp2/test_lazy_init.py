@@ -41,11 +41,17 @@ class TestFullyShard(RankTest):
         twins.train()
         self.assertEqual(collectives_of(twins.backward), collectives_of(clean.backward))
 
-    def test_an_optimizer_built_after_a_part_ran_holds_the_shards(self):
-        twins = Twins(2)
-        twins.losses(through("encoder"))
-        twins.renew_optimizers()
-        twins.train()
+    @patch(0)
+    def test_an_optimizer_built_after_a_forward_holds_the_shards(self):
+        for name in ("", "encoder"):
+            twins = Twins(2)
+            twins.losses(through(name))
+            twins.renew_optimizers()
+            twins.train()
+
+    @control
+    def test_a_part_trained_alone_shows_its_weights_after_forward(self):
+        Twins(2).train(lambda model, x: model.decoder.mix(model.decoder(x)))
 
     def test_explicit_prefetching_stays_inside_the_part(self):
         twins = Twins(2)
@@ -84,7 +90,6 @@ class TestFullyShard(RankTest):
     @control
     def test_a_part_trained_alone_gathers_its_own_weights_once_a_step(self):
         twins = Twins(2)
-        twins.train(through("decoder.leaf"))
         log = collectives_of(lambda: twins.backward(through("decoder.leaf")))
         self.assertEqual([kind for kind, _ in log], ["allgather", "reduce_scatter"])
 

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch.testing._internal.common_utils import subtest
 
-from torch_overrides._reproductions import let_fsdp2_run_on_cpu
+from torch_overrides._cpu_fsdp2 import let_fsdp2_train_on_cpu
 
 from .vendor import load_common_fsdp
 
@@ -35,8 +35,6 @@ def start_rank(rank, world_size, store_file):
     on_gpus = torch.cuda.device_count() >= world_size
     if on_gpus:
         torch.cuda.set_device(rank)
-    else:
-        let_fsdp2_run_on_cpu()
     dist.init_process_group(
         "nccl" if on_gpus else "gloo",
         init_method=f"file://{store_file}",
@@ -44,6 +42,8 @@ def start_rank(rank, world_size, store_file):
         world_size=world_size,
         timeout=datetime.timedelta(seconds=60 if on_gpus else 30),
     )
+    if not on_gpus:
+        let_fsdp2_train_on_cpu()
 
 
 def device():
@@ -60,6 +60,10 @@ def process_context():
 
 
 class RankTest(common_fsdp.FSDPTest):
+    def __init__(self, name="runTest"):
+        # pytest builds each class once with this name, which torch 2.2 insists on finding.
+        super().__init__("setUp" if name == "runTest" else name)
+
     @property
     def world_size(self):
         return 2

@@ -13,6 +13,9 @@ from .vendor import VERSION
 _fully_shard = getattr(fsdp, "fully_shard", None)
 
 FEATURES = {
+    "sharded_optimizer_state_on_cpu": "torch.cuda.memory_summary"
+    not in inspect.getsource(fsdp._optim_utils)
+    or torch.cuda.is_available(),
     "series_base": VERSION == BASE_RELEASE,
     "stock_fsdp1": not hasattr(fsdp._runtime_utils, "_enclosing_states"),
     "fsdp2": _fully_shard is not None,

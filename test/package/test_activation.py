@@ -68,6 +68,21 @@ def test_imported_after_fsdp_and_after_a_from_import():
     """)
 
 
+def test_dynamo_imported_before_fsdp_skips_our_wrappers_and_traces_state_dict():
+    run_code("""
+        import torch_overrides, torch._dynamo, torch.distributed as dist
+        from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        layer, x = torch.nn.Linear(2, 2), torch.ones(2)
+        wrap = lambda module: FSDP(module, device_id=x.device, use_orig_params=True)
+        model = wrap(torch.nn.Sequential(wrap(torch.nn.Linear(2, 2)), torch.nn.Linear(2, 2)))
+        torch.compile(model, backend="eager")(x).sum().backward()
+        rules = getattr(torch._dynamo, "skipfiles", None) or torch._dynamo.trace_rules
+        assert any(path.endswith("fsdp1/entry.py") for path in rules.SKIP_DIRS)
+        assert not any("part_state" in path for path in rules.SKIP_DIRS)
+    """)
+
+
 def test_a_public_function_imported_first():
     run_code("""
         from torch_overrides import make_root, status

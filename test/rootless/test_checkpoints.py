@@ -107,6 +107,7 @@ class TestCheckpoints(RankTest):
         continue_twin(stopped, resumed)
         resumed.train()
 
+    @needs("sharded_optimizer_state_on_cpu")
     def test_optimizer_state_that_arrives_sharded(self):
         """As Lightning loads it. The ranks share a batch, so that only loading is under test."""
         stopped, resumed = (build(1, wrap_blocks, use_orig_params=True) for _ in range(2))

@@ -1,5 +1,6 @@
 """make_root: a plain module as the root of its units."""
 
+import dataclasses
 import itertools
 
 import torch
@@ -30,7 +31,7 @@ from harness.models import (
 )
 from harness.recording import Collectives, collectives_of
 from harness.twins import Twins, through
-from torch_overrides import clip_grad_norm_, make_root, no_sync
+from torch_overrides import clip_grad_norm_, make_root, no_sync, revert
 from torch_overrides.rootless import reducer
 
 
@@ -136,6 +137,51 @@ class TestMakeRoot(RankTest):
             loss.backward()
         kinds = [kind for kind, _ in recorder.log]
         self.assertEqual(kinds[: kinds.index("reduce_scatter")].count("allreduce"), 2)
+
+    def test_ranks_repeat_a_checkpoint_unequally(self):
+        model = rootless(Net().to(device()))
+        x = torch.ones(WIDTH, device=device(), requires_grad=True)
+        model.decoder(
+            sum(checkpoint(model.head, x, use_reentrant=True) for _ in range(self.rank + 1))
+        ).sum().backward()
+        first = model.head.bias.grad.clone()
+        dist.broadcast(first, 0)
+        self.assertEqual(model.head.bias.grad, first)
+
+    @parametrize("api", apis())
+    def test_the_output_is_the_models_own_object(self, api):
+        @dataclasses.dataclass
+        class Output:
+            value: torch.Tensor
+            extra: int = dataclasses.field(init=False, default=0)
+
+        class Boxing(Net):
+            def forward(self, x):
+                self.last = Output(super().forward(x))
+                return self.last
+
+        twins = Twins(api, Boxing, rootless)
+        twins.train(lambda model, x: model(x).value)
+        self.assertIs(twins.model(twins.batches()), twins.model.last)
+
+    def test_a_module_added_later(self):
+        twins = Twins(sharder=rootless)
+        twins.model.head = Leaf().to(device())
+        with self.our_warnings() as warned:
+            twins.losses()
+            make_root(twins.model)
+            twins.losses()
+        self.assertEqual(
+            [message.split(" after")[0] for message in warned], ["head.weight was added to Net"]
+        )
+
+    @parametrize("api", apis())
+    def test_revert_undoes_it(self, api):
+        twins = Twins(api, sharder=rootless)
+        twins.train()
+        with self.assertWarnsRegex(UserWarning, "no longer synchronised"):
+            revert()
+        twins.train(through("encoder"))
 
     def test_sparse_gradients(self):
         model = make_root(

@@ -167,7 +167,13 @@ def _reduce_now(unit: Unit) -> None:
     if handle.flat_param.grad is not None and handle.flat_param.requires_grad:
         unit.training_state = TrainingState.FORWARD_BACKWARD
         handle._training_state = HandleTrainingState.BACKWARD_PRE
+        if (
+            handle.needs_unshard()
+        ):  # the hook frees this buffer, and torch 2.2 insists on finding it
+            handle._alloc_padded_unsharded_flat_param()
         _runtime_utils._post_backward_hook(unit, handle, handle.flat_param)
+    else:
+        handle.flat_param._post_backward_called = False  # or torch would look for a reduced one
 
 
 def _forget_entries(passes: Passes, finalised: dict[Unit, None]) -> None:

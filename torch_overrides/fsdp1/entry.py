@@ -70,7 +70,9 @@ def _enter(forward: Function, unit: Unit, args: Args, kwargs: Kwargs) -> Any:
             _restart_forward_order(unit)
     if unit._use_full_prec_in_eval:
         unit._needs_buffer_dtype_restore_check = True  # another entry may have upcast them
-    if torch.is_grad_enabled() and (is_part or any(passes.awaiting.values())):
+    # A real root that runs twice is left to torch, which gathers each unit once for both.
+    irregular = is_part or hasattr(type(unit), "_stands_in") or any(passes.awaiting.values())
+    if torch.is_grad_enabled() and irregular:
         for member in units:
             if member._handle is not None and is_armed(member._handle):
                 role_of(member).reused = True

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import _runtime_utils, _traversal_utils, _unshard_param_utils
@@ -116,7 +117,8 @@ def _adopt(leader: Unit, module: nn.Module, share_state: Function) -> None:
 def _keeping_storage(original: Function) -> Function:
     def init_flat_param_attributes(self: Any) -> None:
         if not storage_is_current(self):
-            original(self)
+            with torch.inference_mode(False):  # the buffers outlive whatever touched the unit first
+                original(self)
 
     return init_flat_param_attributes
 
@@ -201,10 +203,9 @@ def _take_over(unit: Unit) -> None:
 def _hand_back() -> None:
     """Leave no initialised part without a root: stock torch would train it to wrong values."""
     for unit in UNITS.units():
-        role = unit.__dict__.pop(ROLE, None)
-        if role is not None and role.leads is not None and not unit._is_root:
-            for member in role.leads:
-                member._is_root = None
-                _renew_exec_order(member)
-            for handle in handles_of(role.leads):
+        unit.__dict__.pop(ROLE, None)
+        if unit._is_root is False and not any(above._is_root for above in UNITS.ancestors(unit)):
+            unit._is_root = None
+            _renew_exec_order(unit)
+            for handle in handles_of([unit]):
                 handle._pre_forward_order_index = handle._post_forward_index = None

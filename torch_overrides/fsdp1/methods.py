@@ -10,7 +10,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import _runtime_utils
 from torch.distributed.fsdp._common_utils import TrainingState
 
-from .._torch_helpers import expects_backward, in_backward
+from .._torch_helpers import in_backward, method_expects_backward
 from .roles import Unit, subtree
 from .storage import Footprint
 
@@ -37,6 +37,8 @@ def run_as_forward(unit: Unit, function: Callable[[list[Any]], Any], tensors: li
         return function(tensors)  # called from the unit's own forward
     grad_enabled = torch.is_grad_enabled()
     summoned = unit.training_state is TrainingState.SUMMON_FULL_PARAMS
+    if summoned and len(subtree(unit)) == 1:
+        return function(tensors)  # every weight is in place, in full precision
     unit.__dict__[_WRAPPED] = _Detour(unit, _in_grad_mode(function, grad_enabled))
     try:
         # generate() turns gradients off only inside, too late to keep the weights summoned.
@@ -57,7 +59,7 @@ def run_and_release(unit: Unit, function: Callable[[list[Any]], Any], tensors: l
         output = run_as_forward(unit, function, tensors)
         return output
     finally:
-        if not expects_backward(output):
+        if not method_expects_backward(output):
             footprint.erase()
 
 

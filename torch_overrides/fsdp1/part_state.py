@@ -16,6 +16,7 @@ from torch.distributed.fsdp import StateDictType, _fsdp_extensions, _unshard_par
 from torch.distributed.fsdp._common_utils import HandleTrainingState, clean_tensor_name
 from torch.utils.weak import WeakIdKeyDictionary
 
+from .._compile import is_compiling
 from .._hierarchy import FSDP1_UNITS as UNITS
 from .._patching import Function, Patcher, require
 from .._torch_helpers import full_tensor
@@ -47,6 +48,7 @@ def install(patcher: Patcher) -> None:
     # On nn.Module, not as hooks: hooks would end up in pickles, and cannot clean up after an error.
     patcher.wrap(nn.Module, "state_dict", _saving_whole)
     patcher.wrap(nn.Module, "load_state_dict", _loading_whole, takes=["self", "state_dict"])
+    patcher.wrap(nn.Module, "apply", _applying_to_whole, takes=["self", "fn"])
 
 
 @contextlib.contextmanager
@@ -61,13 +63,14 @@ def known_to_be_collective() -> Iterator[None]:
 
 def _saving_whole(original: Function) -> Function:
     def state_dict(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if _call.running or not UNITS:
+        if is_compiling() or _call.running or not UNITS:
             return original(self, *args, **kwargs)
         prefix = kwargs.get("prefix") or (args[1] if len(args) > 1 else "")
-        with _outer_weights_gathered(self, writeback=False) as owned:
+        with outer_weights_gathered(self, writeback=False) as owned:
             state = original(self, *args, **kwargs)
             for owner, weights in owned:
                 _detach_from_owner(state, prefix, self, owner, weights)
+                _copy_remaining_views(state, owner)
         return state
 
     return state_dict
@@ -75,9 +78,9 @@ def _saving_whole(original: Function) -> Function:
 
 def _loading_whole(original: Function) -> Function:
     def load_state_dict(self: nn.Module, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
-        if _call.running or not UNITS or not isinstance(state_dict, Mapping):
+        if is_compiling() or _call.running or not UNITS or not isinstance(state_dict, Mapping):
             return original(self, state_dict, *args, **kwargs)
-        with _outer_weights_gathered(self, writeback=True) as owned:
+        with outer_weights_gathered(self, writeback=True) as owned:
             if owned:
                 if kwargs.get("assign") or (len(args) > 1 and args[1]):
                     raise ValueError(
@@ -97,10 +100,20 @@ def _loading_whole(original: Function) -> Function:
     return load_state_dict
 
 
+def _applying_to_whole(original: Function) -> Function:
+    def apply(self: nn.Module, fn: Function) -> nn.Module:
+        if is_compiling() or _call.running or not UNITS:
+            return original(self, fn)
+        with outer_weights_gathered(self, writeback=True, warn=False):
+            return original(self, fn)
+
+    return apply
+
+
 @contextlib.contextmanager
-def _outer_weights_gathered(part: nn.Module, writeback: bool) -> Iterator[Owned]:
-    owned = _gatherable(part)
-    _call.running = True
+def outer_weights_gathered(part: nn.Module, writeback: bool, warn: bool = True) -> Iterator[Owned]:
+    owned = _gatherable(part, warn)
+    was_running, _call.running = _call.running, True
     try:
         with contextlib.ExitStack() as stack:
             for owner, _ in owned:
@@ -126,10 +139,10 @@ def _outer_weights_gathered(part: nn.Module, writeback: bool) -> Iterator[Owned]
                 unit._unshard_params_ctx.popitem()[1].__exit__(None, None, None)
         raise
     finally:
-        _call.running = False
+        _call.running = was_running
 
 
-def _gatherable(part: nn.Module) -> Owned:
+def _gatherable(part: nn.Module, warn: bool) -> Owned:
     """Return the owners that can be gathered without turning a local call into a collective."""
     owned = [
         (owner, weights)
@@ -140,7 +153,7 @@ def _gatherable(part: nn.Module) -> Owned:
     if not owned or _call.collective or _communicates(part):
         return owned
     for owner, weights in owned:
-        if owner._handle.uses_sharded_strategy:
+        if warn and owner._handle.uses_sharded_strategy:
             _warn_of_shards(part, owner, weights)
     return [(owner, weights) for owner, weights in owned if not owner._handle.uses_sharded_strategy]
 
@@ -199,6 +212,15 @@ def _detach_from_owner(
         value = state[prefix + key]
         dtype = dtypes[key] if owner.mixed_precision.buffer_dtype else value.dtype
         state[prefix + key] = value.to("cpu" if config.offload_to_cpu else value.device, dtype)
+
+
+def _copy_remaining_views(state: dict[str, Any], owner: Unit) -> None:
+    """Save from being freed the weights that a state-dict hook moved to other keys."""
+    gathered = owner._handle.flat_param.untyped_storage().data_ptr()
+    for key, value in state.items():
+        is_dense = type(value) in (torch.Tensor, nn.Parameter) and value.layout is torch.strided
+        if is_dense and value.untyped_storage().data_ptr() == gathered:
+            state[key] = value.detach().clone()
 
 
 def _own_buffer_dtypes(part: nn.Module, owner: Unit) -> dict[str, torch.dtype]:

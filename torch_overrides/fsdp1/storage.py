@@ -48,7 +48,9 @@ def make_idle(unit: Unit, free: bool = True) -> None:
     handle = unit._handle
     if handle is not None:
         handle._training_state = HandleTrainingState.IDLE
-        _runtime_utils._reshard(unit, handle, free and handle.uses_sharded_strategy)
+        _runtime_utils._reshard(
+            unit, handle, free and handle.uses_sharded_strategy and not handle.needs_unshard()
+        )
 
 
 class Footprint:

@@ -22,7 +22,7 @@ def install(patcher: Patcher) -> None:
     patcher.wrap(FSDP, "_apply", _noting_conversion)
     patcher.on_revert(UNITS.clear)
     UNITS.add(*(unit for unit in existing_instances(FSDP) if "_state_dict_type" in vars(unit)))
-    keep_wrappers_out_of_graphs()
+    patcher.on_revert(UNITS.subscribe(lambda _: keep_wrappers_out_of_graphs()))
 
 
 def _recording(original: Function) -> Function:

@@ -51,6 +51,10 @@ def _on_summoned_weights(unit: Unit, forward: Callable[[], Any]) -> Any:
 def _in_low_precision(unit: Unit, forward: Callable[[], Any]) -> Any:
     handle = unit._handle
     handle._training_state = HandleTrainingState.IDLE  # or torch would leave the inputs uncast
+    summoned = getattr(handle.flat_param, "_full_prec_full_param_padded", None)
+    if summoned is not None and summoned.untyped_storage().size() > 0 and handle.needs_unshard():
+        # Cast here: a gather would be a collective, and would miss edits made in the summon.
+        handle._alloc_padded_unsharded_flat_param().copy_(summoned)
     try:
         return forward()
     finally:

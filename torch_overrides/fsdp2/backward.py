@@ -8,7 +8,6 @@ from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 
 from .._hierarchy import FSDP2_UNITS as UNITS
 from .._patching import Function, Patcher
-from .lazy_init import LEADS_PART, set_keeps_weights
 from .units import State, groups_of, is_in, put_in
 
 _AWAITING = "_overrides_awaiting"
@@ -43,8 +42,6 @@ def _finishing_parts(original: Function) -> Function:
         _mark_what_is_left_to_reduce(self)
         original(self)
         context.__dict__.pop(_AWAITING, None)
-        if LEADS_PART in context.all_states[0].__dict__:
-            set_keeps_weights(context.all_states[0], True)
 
     return _root_post_backward_final_callback
 
@@ -57,7 +54,11 @@ def _mark_what_is_left_to_reduce(member: State) -> None:
             put_in(
                 group, "POST_BACKWARD"
             )  # torch would look for a gradient on the gathered parameter
-        elif group._sharded_state._name_ == "UNSHARDED" and is_in(group, "POST_BACKWARD"):
+        elif (
+            group._sharded_state._name_ == "UNSHARDED"
+            and is_in(group, "POST_BACKWARD")
+            and any(param._unsharded_param.grad is not None for param in group.fsdp_params)
+        ):
             put_in(group, "PRE_BACKWARD")  # a second reentrant checkpoint gave it more gradient
     if [group for group in groups if not group.reduce_grads]:
         for state in states:

@@ -11,9 +11,9 @@ from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 
 from .._hierarchy import FSDP2_UNITS as UNITS
 from .._patching import Function, Patcher, require
-from .._torch_helpers import expects_backward, in_backward
-from . import backward, lazy_init
-from .structure import add_hook_to_units
+from .._torch_helpers import expects_backward, in_backward, tensors_in
+from . import backward, lazy_init, recompute
+from .structure import add_forward_hook
 from .units import Footprint, Group, State, abandon_forward, groups_of, is_in, state_of, states_in
 
 _FOOTPRINT = "_overrides_footprint"
@@ -31,6 +31,7 @@ def install(patcher: Patcher) -> None:
     require(FSDPState, "_post_forward", takes=["self", "module", "input", "output"])
     lazy_init.install(patcher)
     backward.install(patcher)
+    recompute.install(patcher)
     patcher.wrap(
         FSDPState, "_root_pre_forward", _entering, takes=["self", "module", "args", "kwargs"]
     )
@@ -41,7 +42,7 @@ def install(patcher: Patcher) -> None:
         _within_the_part,
         takes=["target_fsdp_param_group", "pass_type"],
     )
-    add_hook_to_units(patcher, _complete_lone_member, grouped=True)
+    add_forward_hook(patcher, _complete_lone_member, grouped=True)
 
 
 def _entering(original: Function) -> Function:
@@ -105,6 +106,6 @@ def _is_chunked_loss(state: State, module: nn.Module, args: Any) -> bool:
     """Whether torch keeps this group open on purpose, until the enclosing unit's backward."""
     return (
         hasattr(state, "_force_complete_incomplete_states")
-        and expects_backward(args)
+        and expects_backward(tensors_in(args))
         and any(backward.is_expected(state_of(unit)) for unit in UNITS.ancestors(module))
     )

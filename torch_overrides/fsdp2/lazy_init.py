@@ -35,13 +35,11 @@ def install(patcher: Patcher) -> None:
     patcher.on_revert(UNITS.subscribe(_demote_children))
 
 
-def set_keeps_weights(state: State, keep: bool) -> None:
-    """Give or take the root's default of staying gathered between forward and backward."""
+def _reshard_after_forward_again(state: State) -> None:
+    """Take back a root's default of staying gathered between forward and backward."""
     if getattr(state, "_auto_reshard_after_forward", True):
         for group in groups_of(state):
-            group.post_forward_mesh_info = (
-                None if keep else group.fsdp_params[0].post_forward_mesh_info
-            )
+            group.post_forward_mesh_info = group.fsdp_params[0].post_forward_mesh_info
 
 
 def _initialising_by_structure(original: Function) -> Function:
@@ -76,7 +74,7 @@ def _initialise(leader: State, stock_lazy_init: Function) -> None:
 
 def _prepare_for_adoption(state: State) -> None:
     if state._is_root or LEADS_PART in state.__dict__:
-        set_keeps_weights(state, False)
+        _reshard_after_forward_again(state)
         # Its streams are about to be dropped, perhaps with reductions in flight.
         for stream in (state._comm_ctx.reduce_scatter_stream, state._comm_ctx.all_reduce_stream):
             state._device_handle.current_stream().wait_stream(stream)
@@ -98,8 +96,6 @@ def _common_parent(grouped: State) -> State:
 def _demote(state: State) -> None:
     state._is_root = False
     state.__dict__[LEADS_PART] = True
-    # Until it has been trained: an optimizer built now would get the gathered parameters.
-    set_keeps_weights(state, False)
 
 
 def _demote_children(unit: nn.Module) -> None:

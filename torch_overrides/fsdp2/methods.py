@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from .._torch_helpers import expects_backward
+from .._torch_helpers import method_expects_backward
 from .units import Footprint, abandon_forward, groups_of, is_in, put_in, state_of, states_in
 
 
@@ -51,7 +51,7 @@ def run_and_release(
         output = run_as_forward(unit, function, tensors, hold=True)
         return output
     finally:
-        if not expects_backward(output):
+        if not method_expects_backward(output):
             footprint.erase()
 
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 from torch.distributed.fsdp._fully_shard import _fsdp_init
 from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 
+from .._compile import keep_wrappers_out_of_graphs
 from .._hierarchy import FSDP2_UNITS as UNITS
 from .._patching import Function, Patcher, require
 from .._torch_helpers import existing_instances, in_backward
@@ -24,20 +26,31 @@ def install(patcher: Patcher) -> None:
     patcher.on_revert(UNITS.clear)
     for state in existing_instances(FSDPState):
         UNITS.add(*getattr(state, "_modules", ()))
-    add_hook_to_units(patcher, _recover, grouped=False)
+    patcher.on_revert(UNITS.subscribe(lambda _: keep_wrappers_out_of_graphs()))
+    add_forward_hook(patcher, _recover, grouped=False)
 
 
-def add_hook_to_units(patcher: Patcher, hook: Function, grouped: bool) -> None:
-    """Run ``hook`` after torch's own forward hook, also when the forward raised."""
+def add_hook_to_units(patcher: Patcher, register: Callable[[nn.Module], Any]) -> None:
+    """Call ``register`` on every unit. It returns a handle to remove on revert, or None."""
     handles: weakref.WeakKeyDictionary[State, list[Any]] = weakref.WeakKeyDictionary()
 
     def attach(unit: nn.Module) -> None:
-        state = state_of(unit)
-        if (len(state._modules) > 1) == grouped and hook not in unit._forward_hooks.values():
-            handles.setdefault(state, []).append(unit.register_forward_hook(hook, always_call=True))
+        if (handle := register(unit)) is not None:
+            handles.setdefault(state_of(unit), []).append(handle)
 
     patcher.on_revert(lambda: [handle.remove() for each in handles.values() for handle in each])
     patcher.on_revert(UNITS.subscribe(attach))
+
+
+def add_forward_hook(patcher: Patcher, hook: Function, grouped: bool) -> None:
+    """Run ``hook`` after torch's own forward hook, also when the forward raised."""
+
+    def register(unit: nn.Module) -> Any:
+        if (len(state_of(unit)._modules) > 1) != grouped:
+            return None
+        return unit.register_forward_hook(hook, always_call=True)
+
+    add_hook_to_units(patcher, register)
 
 
 def _recording(original: Function) -> Function:

@@ -80,6 +80,7 @@ class Reducer:
         self._bucket_of: dict[int, _Bucket] = {}
         self._layout: list[tuple[int, torch.dtype]] = []
         self._sent = 0
+        self._graph_tasks: set[int] = set()
         self._callback: weakref.ref[Callable[[], None]] | None = None
 
     def watch(self, params: Iterable[nn.Parameter], sparse: Iterable[torch.Tensor] = ()) -> None:
@@ -111,6 +112,7 @@ class Reducer:
         # The engine drops the callback of a backward that raised, which clears this reference.
         if self._callback is None or self._callback() is None:
             self._prepare_buckets()
+            self._graph_tasks = {torch._C._current_graph_task_id()}
             finish = self._finish
             self._callback = weakref.ref(finish)
             _running[:] = [*(other for other in _running if other() is not None), self._callback]
@@ -142,6 +144,7 @@ class Reducer:
         bucket = self._bucket_of[id(param)]
         bucket.repeated |= id(param) in bucket.ready
         bucket.ready.add(id(param))
+        self._graph_tasks.add(torch._C._current_graph_task_id())
         # In a fixed order, so that ranks agree although they may use different parameters.
         while _running[0] is self._callback and self._sent < len(self._buckets):
             bucket = self._buckets[self._sent]
@@ -153,8 +156,13 @@ class Reducer:
     def _finish(self) -> None:
         for bucket in self._buckets[self._sent :]:
             bucket.send(self._group)
-        for bucket in self._buckets:
-            if bucket.repeated:  # a gradient may have grown after it was sent
+        repeated = [bucket.repeated for bucket in self._buckets]
+        if len(self._graph_tasks) > 1:  # reentrant checkpoints, which ranks may repeat unequally
+            anywhere = torch.tensor(repeated, dtype=torch.int32, device=self._device)
+            dist.all_reduce(anywhere, dist.ReduceOp.MAX, group=self._group)
+            repeated = anywhere.tolist()
+        for bucket, again in zip(self._buckets, repeated):
+            if again:  # a gradient may have grown after it was sent
                 bucket.wait()
                 bucket.send(self._group)
             bucket.receive(self._sparse)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import warnings
 import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -11,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from .._activation import require_working
+from .._activation import before_revert, require_working
 from .._forward_methods import route, unroute
 from .._groups import layouts_in, raise_together
 from .._hierarchy import FSDP1_UNITS, FSDP2_UNITS, Hierarchy
@@ -125,6 +126,11 @@ class MadeRoot:
         self.watch(loose)
 
     def watch(self, loose: survey.Loose | None = None) -> None:
+        self._plain = [
+            self.model,
+            *(each for _, each in self._units.region(self.model) if each not in self._units),
+        ]
+        self._children = self._child_ids()
         self.loose = loose or survey.find_loose(self.model, self._units, self.ignored)
         if self.reducer is not None:
             sparse = [
@@ -142,9 +148,27 @@ class MadeRoot:
         self.stand_in.dissolve()
         del self.model.__dict__[_ROOT]
 
+    def _child_ids(self) -> list[int]:
+        return [id(child) for module in self._plain for child in module._modules.values()]
+
+    def _warn_of_new_parameters(self) -> None:
+        if (children := self._child_ids()) == self._children:
+            return
+        self._children = children
+        known = set(map(id, self.loose.parameters.values()))
+        found = survey.find_loose(self.model, self._units, self.ignored).parameters
+        if new := [name for name, param in found.items() if id(param) not in known]:
+            warnings.warn(
+                f"{new[0]} was added to {type(self.model).__name__} after make_root and is not "
+                "synchronised. Call torch_overrides.make_root(model) again, on every rank.",
+                stacklevel=2,
+            )
+
     def _run(
         self, _module: nn.Module, function: Callable[[list[Any]], Any], tensors: list[Any]
     ) -> Any:
+        if not self._in_forward:
+            self._warn_of_new_parameters()
         outer, self._in_forward = self._in_forward, True
         try:
             return self._join_on_backward(self.stand_in.run(lambda: function(tensors)))
@@ -175,6 +199,22 @@ def _join(reducer: weakref.ref[Reducer], _gradient: torch.Tensor) -> None:
 def _after_load(model: nn.Module, _incompatible_keys: Any) -> None:
     if (root := root_of(model)) is not None:
         root.watch()  # assign=True replaces the parameters
+
+
+def _dissolve_all() -> None:
+    for unit in (*FSDP1_UNITS.units(), *FSDP2_UNITS.units()):
+        holder = getattr(unit, "_fsdp_wrapped_module", unit)
+        for root in roots_in(holder) if isinstance(holder, Holder) else ():
+            if root.reducer is not None:
+                warnings.warn(
+                    f"torch_overrides.revert() undoes make_root: the parameters of "
+                    f"{type(root.model).__name__} outside its units are no longer synchronised.",
+                    stacklevel=3,
+                )
+            root.dissolve()
+
+
+before_revert.append(_dissolve_all)
 
 
 @functools.cache

@@ -51,7 +51,14 @@ class Fsdp1StandIn:
         FSDP1_UNITS.add(self.unit)
 
     def run(self, function: Callable[[], Any]) -> Any:
-        return fsdp1_methods.run_as_forward(self.unit, lambda _: function(), [])
+        outputs = []
+
+        def show_tensors(_: list[Any]) -> list[torch.Tensor]:
+            outputs.append(function())
+            return tensors_in(outputs)  # FSDP1 would hand back a rebuilt copy of the output itself
+
+        fsdp1_methods.run_as_forward(self.unit, show_tensors, [])
+        return outputs[0]
 
     def initialise(self) -> None:
         if self.unit._is_root is None:
