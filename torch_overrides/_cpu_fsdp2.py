@@ -26,6 +26,7 @@ def let_fsdp2_train_on_cpu() -> None:
     if not hasattr(torch.cpu.Stream, "record_event"):
         for name in ("record_event", "wait_event"):
             setattr(torch.cpu.Stream, name, lambda *_: torch.cpu.Event())
+        patcher.wrap(_fsdp_collectives, "foreach_all_gather", _without_event, rebind_in="torch.")
     if not _gloo_averages():
         patcher.wrap(dist, "reduce_scatter_tensor", _averaging)
         patcher.wrap(dist, "all_reduce", _averaging)
@@ -50,6 +51,11 @@ def _averaging(original: Function) -> Function:
         return None
 
     return reduce
+
+
+def _without_event(original: Function) -> Function:
+    # An unused prefetch's event is awaited on torch.cuda's stream, whatever the device.
+    return lambda *args, **kwargs: original(*args, **kwargs)._replace(all_gather_event=None)
 
 
 def _keeping_versions(original: Function) -> Function:
