@@ -54,3 +54,51 @@ def let_accelerate_use_fsdp():
         if switch:
             os.environ["ACCELERATE_USE_FSDP"] = switch
     return PartialState()
+
+
+def one_step_arguments(folder):
+    """TrainingArguments for one SGD step under FSDP1."""
+    import transformers as hf
+
+    let_accelerate_use_fsdp()
+    arguments = hf.TrainingArguments(
+        folder,
+        use_cpu=device().type == "cpu",
+        fsdp=True,
+        fsdp_config={"version": 1, "sync_module_states": False, "use_orig_params": True},
+        per_device_train_batch_size=1,
+        max_steps=1,
+        optim="sgd",
+        learning_rate=0.1,
+        max_grad_norm=0,
+        save_strategy="no",
+        report_to=[],
+        disable_tqdm=True,
+    )
+    arguments.distributed_state = let_accelerate_use_fsdp()
+    return arguments
+
+
+def tiny(kind):
+    import peft
+    import transformers as hf
+
+    shared = {"vocab_size": 24, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+    if kind == "gpt2":
+        return hf.GPT2LMHeadModel(
+            hf.GPT2Config(n_embd=8, n_layer=2, n_head=2, n_positions=16, **shared)
+        ).eval()
+    if kind == "t5":
+        config = hf.T5Config(
+            d_model=8, d_kv=4, d_ff=8, num_layers=2, num_heads=2, decoder_start_token_id=0, **shared
+        )
+        return hf.T5ForConditionalGeneration(config).eval()
+    config = hf.LlamaConfig(
+        hidden_size=8, intermediate_size=8, num_hidden_layers=2, num_attention_heads=2, **shared
+    )
+    model = hf.LlamaForCausalLM(config)
+    if kind == "lora":
+        model = peft.get_peft_model(
+            model, peft.LoraConfig(r=2, init_lora_weights=False, task_type="CAUSAL_LM")
+        )
+    return model

@@ -1,0 +1,80 @@
+"""The manual's code runs and its tables are current. See test_recipes.py for the recipes."""
+
+import re
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint.state_dict
+from torch.testing._internal.common_utils import run_tests
+
+import torch_overrides
+from harness.case import RankTest, control, device, needs
+from harness.docs import PAGES, python_blocks, run_page
+from harness.processes import ROOT
+from harness.twins import Twins, through
+from torch_overrides._activation import replaced_symbols
+
+
+class TestDocsCode(RankTest):
+    def test_api(self):
+        torch.manual_seed(self.rank)
+        names = run_page("docs/api.md", device=device())
+        mine = torch.cat([names["plain"].head.weight.detach().flatten(), names["norm"].view(1)])
+        first = mine.clone()
+        dist.broadcast(first, 0)
+        self.assertEqual(mine, first)
+
+    @control
+    def test_readme(self):
+        twins = Twins()
+        run_page("README.md", model=twins.model)
+        twins.assert_same_state("encoder")
+        twins.train()
+
+    @control
+    @needs("stock_fsdp1")
+    def test_the_readmes_remedy_leaves_training_through_a_part_wrong(self):
+        torch_overrides.revert()
+        twins = Twins()
+        run_page("README.md", "Without installing anything", model=twins.model)
+        with self.assertRaisesRegex(AssertionError, "differs from the twin's|was not reduced"):
+            twins.train(through("decoder"))
+
+
+@pytest.mark.standalone
+def test_no_other_page_has_code():
+    with_code = {page.name for page in PAGES if python_blocks(page.read_text())}
+    assert with_code == {"README.md", "api.md", "recipes.md"}
+
+
+@pytest.mark.standalone
+def test_every_replaced_symbol_is_listed():
+    rows = (ROOT / "docs/how-it-works.md").read_text().split("| Override | Wraps |")[1]
+    listed = {
+        name: re.findall(r"`([\w.]+)`(†?)", symbols)
+        for names, symbols in re.findall(r"^\| (`.*?) \| (.*) \|$", rows, re.MULTILINE)
+        for name in re.findall(r"`(.*?)`", names)
+    }
+    assert set(listed) == set(torch_overrides.status())
+    for name, symbols in replaced_symbols().items():
+        always = {symbol for symbol, rare in listed[name] if "." in symbol and not rare}
+        assert always <= set(symbols) <= {symbol for symbol, _ in listed[name]}, name
+
+
+@pytest.mark.standalone
+def test_every_public_name_is_documented():
+    text = (ROOT / "docs/api.md").read_text()
+    assert [name for name in torch_overrides.__all__ if f"`{name}" not in text] == []
+
+
+@pytest.mark.standalone
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for path, anchor in re.findall(r"\]\((?!https:)([^)#]+)#?([^)]*)\)", page.read_text()):
+            headings = re.findall(r"^#+ (.*)", (page.parent / path).read_text(), re.MULTILINE)
+            assert not anchor or anchor in [each.lower().replace(" ", "-") for each in headings]
+
+
+if __name__ == "__main__":
+    run_tests()
