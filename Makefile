@@ -10,9 +10,10 @@ demo: $(VENV)/.base
 	@$(RUN) examples/demo.py
 
 # One suite, three targets: the overrides, stock torch, and torch with patches/0001.
+# On stock torch some faults abort a rank, which is expected and needs no stack dump.
 test: $(VENV)/.test
 	$(RUN) -m pytest -q
-	TEST_TARGET=stock $(RUN) -m pytest -q
+	TEST_TARGET=stock $(RUN) -m pytest -q -p no:faulthandler
 	$(RUN) tools/series.py test --only-first
 
 lint: $(VENV)/.test

@@ -56,8 +56,7 @@ class TestSideEffects(RankTest):
             for name in ("encoder", "", "encoder"):
                 twins.train(through(name))
 
-    @control
-    @parametrize("api", apis())
+    @parametrize("api", apis(fsdp2=[control]))
     def test_a_thousand_models_are_freed(self, api):
         alive, x = weakref.WeakSet(), torch.ones(WIDTH, device=device())
         # Stock FSDP1 leaks without this option, and after a forward that never gets its backward.

@@ -130,7 +130,11 @@ class TestTouchingAPartFirst(RankTest):
         twins.train()
         self.assertTrue(twins.model.check_is_root())
 
-    @parametrize("touch", [subtest(touch, name=touch.__name__) for touch in TOUCHES])
+    @parametrize(
+        "touch",
+        # Stock apply() already undoes the initialisation that it causes.
+        [subtest(touch, touch.__name__, [control] if touch is apply else []) for touch in TOUCHES],
+    )
     def test_any_touch(self, touch):
         for config, name in itertools.product(FSDP1_CONFIGS, PARTS):
             self.check(Twins(by_hand=config["use_orig_params"], **config), touch, name)
@@ -216,6 +220,7 @@ class TestTouchingAPartFirst(RankTest):
                 pass
         twins.train()
 
+    @control
     def test_is_root_written_by_hand(self):
         twins = Twins()
         save(twins, "encoder")

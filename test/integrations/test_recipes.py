@@ -37,6 +37,7 @@ class TestRecipes(RankTest):
         twin, sample = self.pretrained()
         let_accelerate_use_fsdp()
         names = self.run_recipe("accelerate")
+        self.assertEqual(names["features"], twin.model(names["prompt"]).last_hidden_state)
         self.assertEqual(names["rollout"], sample)
         self.assertEqual(list(names["state"]), list(twin.state_dict()))
         self.assertTrue(hasattr(names["model"], "unshard"))
