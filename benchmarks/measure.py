@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import itertools
+import random
 import statistics
 import sys
 import time
@@ -15,6 +16,8 @@ import torch
 import torch.distributed as dist
 
 import torch_overrides
+
+RESAMPLES = 1000
 
 Action = Callable[[], object]
 Setup = Callable[[], contextlib.AbstractContextManager[Action]]
@@ -59,16 +62,21 @@ def seconds(setup: Setup, repeats: int) -> float:
 
 
 def time_ratio(ours: Setup, baseline: Setup, pairs: int, repeats: int = 1) -> str:
-    """Return the median ratio over ``pairs`` pairs, its quartiles, and the baseline's median."""
+    """Return the median ratio, its quartiles and standard error, and the baseline's median."""
     ratios, base_times = [], []
+    gc.freeze()  # keeps the collection before each timing short
     for pair in range(pairs):
         order = [ours, baseline][:: 1 if pair % 2 else -1]
         taken = {setup: seconds(setup, repeats) for setup in order}
         ratios.append(taken[ours] / taken[baseline])
         base_times.append(taken[baseline])
+    gc.unfreeze()
     low, median, high = statistics.quantiles(ratios, n=4, method="inclusive")
+    error = statistics.stdev(
+        statistics.median(random.choices(ratios, k=pairs)) for _ in range(RESAMPLES)
+    )
     baseline_ms = statistics.median(base_times) * 1e3
-    return f"{median:.3f}x ({low:.3f} to {high:.3f}); baseline {baseline_ms:.1f} ms"
+    return f"{median:.3f}x ± {error:.3f} ({low:.2f} to {high:.2f}) of {baseline_ms:,.0f} ms"
 
 
 def python_calls(setup: Setup) -> int:
@@ -86,18 +94,27 @@ def python_calls(setup: Setup) -> int:
     return count
 
 
-def collectives_and_peak(setup: Setup) -> tuple[list[str], int]:
-    """Return the collectives in order, and the peak of tensor bytes allocated during the action."""
-    with setup() as action, torch.autograd.profiler.profile(profile_memory=True) as profiler:
+def _events(setup: Setup, **options: Any) -> list[Any]:
+    with setup() as action, torch.autograd.profiler.profile(**options) as profiler:
         action()
     results: Any = profiler.kineto_results
-    events = sorted(results.events(), key=lambda event: event.start_ns())
+    return sorted(results.events(), key=lambda event: event.start_ns())
+
+
+def collectives(setup: Setup) -> list[str]:
+    return [event.name() for event in _events(setup) if event.name().startswith("c10d::")]
+
+
+def peak_bytes(setup: Setup) -> int:
+    """Return the most tensor bytes that the action holds at once, above what it began with."""
+    events = _events(setup, profile_memory=True)
     sizes = [event.nbytes() for event in events if event.name() == "[memory]"]
-    names = [event.name() for event in events if event.name().startswith("c10d::")]
-    return names, max(itertools.accumulate(sizes), default=0)
+    return max(itertools.accumulate(sizes), default=0)
 
 
 def report(title: str, target: str, result: str) -> None:
+    if dist.get_backend() == "fake":
+        title += f" (simulated, {dist.get_world_size():,} ranks)"
     if dist.get_rank() == 0:
         print(f"| {title} | {target} | {result} |", flush=True)
 

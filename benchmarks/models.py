@@ -23,7 +23,7 @@ def device() -> torch.device:
 
 
 class Gpt(nn.Module):
-    def __init__(self, blocks: int = 6, width: int = 256) -> None:
+    def __init__(self, blocks: int = 6, width: int = 128) -> None:
         super().__init__()
         self.embedding = nn.Embedding(VOCABULARY, width)
         self.blocks = nn.ModuleList(

@@ -24,8 +24,9 @@ import torch_overrides
 from benchmarks.measure import (
     Action,
     Setup,
-    collectives_and_peak,
+    collectives,
     overrides,
+    peak_bytes,
     python_calls,
     ratio,
     report,
@@ -42,11 +43,14 @@ def step(pairs: int) -> None:
     for api in APIS:
         action = training_step(shard(Gpt(), api), tokens())
         ours, stock = warmed(action), warmed(action, active=False)
-        report(f"FSDP{api} GPT step, time", "1.01x stock", time_ratio(ours, stock, 2 * pairs, 2))
-        (our_log, our_peak), (log, peak) = map(collectives_and_peak, (ours, stock))
-        same = "the same" if our_log == log else f"DIFFERENT: {len(our_log)} against"
-        report(f"FSDP{api} GPT step, collectives", "the same", f"{same} {len(log)}")
-        report(f"FSDP{api} GPT step, peak memory", "the same", ratio(our_peak, peak, "MiB"))
+        report(f"FSDP{api} GPT step, time", "1.01x stock", time_ratio(ours, stock, 10 * pairs))
+        if dist.get_backend() == "fake":
+            peaks = ratio(peak_bytes(ours), peak_bytes(stock), "MiB")
+            report(f"FSDP{api} GPT step, peak memory", "the same", peaks)
+        else:
+            our_log, log = collectives(ours), collectives(stock)
+            same = "the same" if our_log == log else f"DIFFERENT: {len(our_log)} against"
+            report(f"FSDP{api} GPT step, collectives", "the same", f"{same} {len(log)}")
 
 
 def calls(_pairs: int) -> None:
@@ -69,22 +73,17 @@ def save(pairs: int) -> None:
         },
         active=False,
     )
-    report(
-        "Gather all and filter, against saving 1 block of 32",
-        "at least 15x",
-        time_ratio(filtered, part, pairs),
-    )
+    if dist.get_backend() != "fake":
+        result = time_ratio(filtered, part, pairs)
+        report("Gather all and filter, against saving 1 block of 32", "at least 15x", result)
+        return
     block_bytes = 4 * sum(param.numel() for param in Gpt(blocks=1).blocks.parameters())
     for title, setup in (("Saving 1 block", part), ("Gather all and filter", filtered)):
-        peak = collectives_and_peak(setup)[1]
-        report(
-            f"{title}, peak memory against the block's size", "", ratio(peak, block_bytes, "MiB")
-        )
+        peak = ratio(peak_bytes(setup), block_bytes, "MiB")
+        report(f"{title}, peak memory", "against the block's size", peak)
 
 
 def wrapping(pairs: int) -> None:
-    label = " (simulated world size 1,024)" if dist.get_backend() == "fake" else ""
-
     def prepare(api: int, units: int, active: bool) -> Setup:
         @contextlib.contextmanager
         def setup() -> Iterator[Action]:
@@ -99,13 +98,13 @@ def wrapping(pairs: int) -> None:
             result = time_ratio(
                 prepare(api, units, True), prepare(api, units, False), max(2, pairs // 4)
             )
-            report(f"FSDP{api} wrap and touch {units:,} units{label}", "1.1x stock", result)
+            report(f"FSDP{api} wrap and touch {units:,} units", "1.1x stock", result)
         small, large = (
             statistics.median(seconds(prepare(api, units, True), 1) / units for _ in range(3))
             for units in (100, 1000)
         )
         report(
-            f"FSDP{api} time per unit, 1,000 against 100{label}",
+            f"FSDP{api} time per unit, 1,000 against 100",
             "1x (linear)",
             f"{large / small:.2f}x",
         )
@@ -130,7 +129,7 @@ def made_root(pairs: int) -> None:
         made, real = torch_overrides.make_root(shard(Gpt(), api, root=False)), shard(Gpt(), api)
         ours, baseline = (warmed(training_step(model, tokens())) for model in (made, real))
         report(
-            f"FSDP{api} make_root step", "1.05x a real root", time_ratio(ours, baseline, pairs, 2)
+            f"FSDP{api} make_root step", "1.05x a real root", time_ratio(ours, baseline, 5 * pairs)
         )
         stock = shard(Gpt(), api, root=False)
         peaks = [_most_blocks_gathered(model) for model in (made, stock)]
@@ -157,7 +156,7 @@ def made_root(pairs: int) -> None:
     report(
         "make_root step, all but one layer norm replicated",
         "1.05x DDP",
-        time_ratio(ours, baseline, pairs, 2),
+        time_ratio(ours, baseline, 5 * pairs),
     )
 
 
@@ -184,12 +183,16 @@ def generate(pairs: int) -> None:
             model.generate(prompt)
 
     ours, workaround = warmed(lambda: model.generate(prompt)), warmed(with_summon, active=False)
-    report("generate(), time", "1x the summon workaround", time_ratio(ours, workaround, 2 * pairs))
-    peaks = [collectives_and_peak(setup)[1] for setup in (ours, workaround)]
-    report("generate(), peak memory", "1x the summon workaround", ratio(peaks[0], peaks[1], "MiB"))
+    report("generate(), time", "1x the summon workaround", time_ratio(ours, workaround, 5 * pairs))
+    if dist.get_backend() == "fake":
+        peaks = ratio(peak_bytes(ours), peak_bytes(workaround), "MiB")
+        report("generate(), peak memory", "1x the summon workaround", peaks)
 
 
 BENCHMARKS = {each.__name__: each for each in (step, calls, save, made_root, generate, wrapping)}
+# Repeated on torch's fake process group, at this world size. One process that never waits is timed
+# more exactly, and its peak does not depend on when gloo's threads free their buffers.
+SIMULATED = {"step": 2, "save": 2, "generate": 2, "wrapping": 1024}
 
 
 def run_rank(rank: int, store: str, names: list[str], pairs: int) -> None:
@@ -200,14 +203,15 @@ def run_rank(rank: int, store: str, names: list[str], pairs: int) -> None:
         torch.cuda.set_device(rank)
     backend, timeout = "nccl" if on_gpus else "gloo", datetime.timedelta(minutes=5)
     dist.init_process_group(backend, f"file://{store}", timeout, world_size=2, rank=rank)
-    report(f"torch {torch.__version__}, 2 ranks, {backend}", "target", "median (quartiles)")
+    report(f"torch {torch.__version__}, 2 ranks, {backend}", "target", "result")
     for name in names:
         BENCHMARKS[name](pairs)
     dist.destroy_process_group()
-    if rank == 0 and "wrapping" in names:
-        dist.init_process_group("fake", store=FakeStore(), world_size=1024, rank=0)
-        wrapping(pairs)
-        dist.destroy_process_group()
+    for name in names:
+        if rank == 0 and name in SIMULATED:
+            dist.init_process_group("fake", store=FakeStore(), world_size=SIMULATED[name], rank=0)
+            BENCHMARKS[name](pairs)
+            dist.destroy_process_group()
 
 
 if __name__ == "__main__":
