@@ -139,25 +139,14 @@ def made_root(pairs: int) -> None:
             ratio(peaks[0], peaks[1], "blocks"),
         )
 
-    class Replicated(Gpt):
-        def __init__(self) -> None:
-            super().__init__()
-            self.unit: nn.Module = nn.LayerNorm(1024)
-
-        def forward(self, tokens: torch.Tensor) -> torch.Tensor:
-            return self.unit(super().forward(tokens))
-
-    made = Replicated().to(device())
-    made.unit = FSDP(made.unit, device_id=device())
-    ddp = nn.parallel.DistributedDataParallel(Replicated().to(device()))
+    made = Gpt().to(device())
+    made.idle_unit = FSDP(nn.LayerNorm(8), device_id=device())  # make_root needs one
+    ddp = nn.parallel.DistributedDataParallel(Gpt().to(device()))
     ours, baseline = (
         warmed(training_step(model, tokens())) for model in (torch_overrides.make_root(made), ddp)
     )
-    report(
-        "make_root step, all but one layer norm replicated",
-        "1.05x DDP",
-        time_ratio(ours, baseline, 5 * pairs),
-    )
+    result = time_ratio(ours, baseline, 5 * pairs)
+    report("make_root step, every weight replicated", "1.05x DDP", result)
 
 
 def _most_blocks_gathered(model: Any) -> int:

@@ -51,7 +51,13 @@ def existing_instances(cls: type) -> list[Any]:
     """Find the FSDP objects that were built before the overrides applied."""
     if not dist.is_initialized():  # then there are none, and the search is not free
         return []
-    return [found for found in gc.get_objects() if issubclass(type(found), cls)]
+    objects = gc.get_objects()
+    # gc.freeze() hides objects; an instance, being younger, is hidden only if its class is.
+    if gc.get_freeze_count() and id(cls) not in map(id, objects):
+        gc.unfreeze()
+        objects = gc.get_objects()
+        gc.freeze()
+    return [found for found in objects if issubclass(type(found), cls)]
 
 
 def split_off_tensors(

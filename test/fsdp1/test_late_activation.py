@@ -1,5 +1,6 @@
 """Activating, or reverting, around a model that exists already."""
 
+import gc
 import inspect
 
 from torch.distributed.fsdp import _runtime_utils
@@ -39,6 +40,16 @@ class TestLateActivation(RankTest):
         self.assertFalse(twins.model.decoder.check_is_root())
         twins.assert_same_state("branch")
         twins.train()
+
+    @parametrize("api", apis())
+    def test_after_the_garbage_collector_was_frozen(self, api):
+        torch_overrides.revert()
+        twins = Twins(api)
+        gc.freeze()
+        activate()
+        self.assertGreater(gc.get_freeze_count(), 1000)
+        twins.infer(lambda model, x: model.generate(x))
+        twins.train(through("encoder"))
 
     def test_after_the_crash(self):
         torch_overrides.revert()
