@@ -94,10 +94,8 @@ def wrapping(pairs: int) -> None:
         return setup
 
     for api in APIS:
-        for units in (100, 1000):
-            result = time_ratio(
-                prepare(api, units, True), prepare(api, units, False), max(2, pairs // 4)
-            )
+        for units, count in ((100, pairs), (1000, max(2, pairs // 4))):
+            result = time_ratio(prepare(api, units, True), prepare(api, units, False), count)
             report(f"FSDP{api} wrap and touch {units:,} units", "1.1x stock", result)
         small, large = (
             statistics.median(seconds(prepare(api, units, True), 1) / units for _ in range(3))

@@ -111,7 +111,9 @@ def _adopt(leader: Unit, module: nn.Module, share_state: Function) -> None:
     role = role_of(leader)
     leader._is_root = not role.nested
     role.leads = list(units)
-    role.checked_at = role.listed_at = UNITS.epoch
+    role.listed_at = UNITS.epoch
+    for unit in units:
+        role_of(unit).checked_at = UNITS.epoch
 
 
 def _keeping_storage(original: Function) -> Function:
