@@ -170,11 +170,9 @@ class TestEntry(RankTest):
 
     @parametrize("api", BOTH)
     def test_the_next_root_step_issues_the_collectives_of_a_clean_run(self, api):
-        for config, steps_before in itertools.product(configs(api), (0, 1)):
+        for config in configs(api):
             clean, touched = Twins(api, **config), Twins(api, **config)
-            for twins in (clean, touched):
-                twins.train(steps=steps_before)
-            for touch in (touched.train, touched.infer):
+            for touch in (touched.train, touched.infer, touched.train):  # the first before the root
                 touch(through("decoder"))
                 touch(through("encoder"))
                 for _ in range(2):

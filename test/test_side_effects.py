@@ -3,6 +3,7 @@
 import gc
 import weakref
 
+import pytest
 import torch
 from torch import nn
 from torch.testing._internal.common_utils import (
@@ -12,8 +13,8 @@ from torch.testing._internal.common_utils import (
 )
 
 import torch_overrides
-from harness import TARGET
-from harness.case import RankTest, apis, control, device
+from harness.case import RankTest, apis, device
+from harness.features import FEATURES
 from harness.models import WIDTH, Leaf, rootless, shard
 from harness.twins import Twins, through
 
@@ -40,7 +41,7 @@ class TestSideEffects(RankTest):
         twins.train(steps=3)
         return sizes
 
-    @control
+    @pytest.mark.standalone
     @parametrize("api", apis())
     @parametrize("whole", [True, False])
     def test_compile_gives_stocks_graphs(self, api, whole):
@@ -56,16 +57,15 @@ class TestSideEffects(RankTest):
             for name in ("encoder", "", "encoder"):
                 twins.train(through(name))
 
-    @parametrize("api", apis(fsdp2=[control]))
-    def test_a_thousand_models_are_freed(self, api):
+    @pytest.mark.standalone
+    def test_a_thousand_models_are_freed(self):
         alive, x = weakref.WeakSet(), torch.ones(WIDTH, device=device())
-        # Stock FSDP1 leaks without this option, and after a forward that never gets its backward.
-        options = {"use_orig_params": True} if api == 1 else {}
         for index in range(1000):
+            api = 2 if index >= 500 and FEATURES["fsdp2"] else 1
+            # Stock FSDP1 leaks without this option, and after a forward that gets no backward.
+            options = {"use_orig_params": True} if api == 1 else {}
             plain = Small(Leaf(), nn.Linear(WIDTH, 1)).to(device())
-            model = (rootless if index % 2 and TARGET == "overrides" else shard)(
-                plain, api, **options
-            )
+            model = (rootless if index % 2 else shard)(plain, api, **options)
             alive.update(model.modules())
             if index % 10 < 2:
                 model(x).sum().backward()

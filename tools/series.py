@@ -96,12 +96,13 @@ def export(tree: Path, destination: Path = PATCHES) -> None:
 def run_tests(tree: Path, *arguments: str | Path, **variables: str) -> None:
     environment = {**os.environ, "PYTHONPATH": str(tree), "OMP_NUM_THREADS": "1", **variables}
     environment.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)  # or every rank compiles the copy again
     command = [sys.executable, "-m", "pytest", "-q", *map(str, arguments)]
     if subprocess.run(command, env=environment, cwd=ROOT).returncode:
         sys.exit(1)
 
 
-def test_patched(tree: Path, count: int) -> None:
+def test_patched(tree: Path, count: int, markers: str) -> None:
     print(f"== torch {release()} with the first {count} patches, overrides off", flush=True)
     own_tests: list[str | Path] = [
         "--rootdir",
@@ -112,7 +113,7 @@ def test_patched(tree: Path, count: int) -> None:
         "no:cacheprovider",
     ]
     run_tests(tree, *own_tests, tree / "test", TORCH_OVERRIDES="0")
-    run_tests(tree, "-m", "not libraries", TEST_TARGET="patched", TEST_PATCHES=str(count))
+    run_tests(tree, "-m", markers, TEST_TARGET="patched", TEST_PATCHES=str(count))
 
 
 def test(only_first: bool) -> None:
@@ -123,7 +124,7 @@ def test(only_first: bool) -> None:
         for count, patch in enumerate(series()[:1] if only_first else series(), start=1):
             if not apply(tree, patch):
                 sys.exit(f"{patch.name} does not apply to torch {release()}")
-            test_patched(tree, count)
+            test_patched(tree, count, "patch" if only_first else "not libraries")
         if not only_first:
             print("== the whole series, overrides on", flush=True)
             run_tests(tree, "-m", "not libraries and not standalone", TEST_TARGET="overrides")
@@ -138,7 +139,9 @@ def main() -> None:
     commands = parser.add_subparsers(dest="command", required=True)
     for name in ("unpack", "export"):
         commands.add_parser(name).add_argument("directory", type=Path)
-    commands.add_parser("test").add_argument("--only-first", action="store_true")
+    commands.add_parser("test").add_argument(
+        "--only-first", action="store_true", help="the first patch's own tests alone"
+    )
     arguments = parser.parse_args()
     if arguments.command == "test":
         test(arguments.only_first)

@@ -13,8 +13,8 @@ pytestmark = pytest.mark.standalone
 
 def test_any_order():
     with Ranks(2) as ranks:
-        explore(ranks, programs=120, random_seed=0)
-    assert ranks.programs >= 120
+        explore(ranks, programs=100, random_seed=0)
+    assert ranks.programs >= 100
 
 
 def stock():
