@@ -9,11 +9,10 @@ INSTALL := $(RUN) -m pip install --quiet torch==$(TORCH)
 demo: $(VENV)/.base
 	@$(RUN) examples/demo.py
 
-# One suite, three targets: the overrides, stock torch, and torch with patches/0001.
-# On stock torch some faults abort a rank, which is expected and needs no stack dump.
+# The suite with the overrides; then the root tests on stock torch and on torch with patches/0001.
 test: $(VENV)/.test
 	$(RUN) -m pytest -q
-	TEST_TARGET=stock $(RUN) -m pytest -q -p no:faulthandler
+	TEST_TARGET=stock $(RUN) -m pytest -q test/fsdp1/test_root.py
 	$(RUN) tools/series.py test --only-first
 
 lint: $(VENV)/.test

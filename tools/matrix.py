@@ -1,8 +1,9 @@
-"""Run the suite on every supported torch, and the series on the one it is written for."""
+"""Run the suite on every supported torch, and its other two targets on the series' release."""
 
 from __future__ import annotations
 
 import argparse
+import os
 import re
 import shutil
 import subprocess
@@ -14,6 +15,7 @@ from tools.series import BASE_RELEASE, ROOT
 VERSIONS = ["2.2.2", "2.4.1", "2.6.0", "2.9.1", "2.13.0", BASE_RELEASE]
 # conda-forge has CPU builds of these; PyPI's need gigabytes of CUDA libraries.
 ON_CONDA_FORGE = {"2.4.1", "2.6.0", "2.9.1"}
+PYTEST = ["-m", "pytest", "-q", "--tb=short", "--show-capture=no", "-m", "not libraries"]
 TEST_PACKAGES = ["wrapt", "pytest", "expecttest", "hypothesis", "setuptools", "build", "pip"]
 
 
@@ -29,42 +31,26 @@ def prepare(version: str, folder: Path) -> Path:
     packages = [*TEST_PACKAGES, "numpy<2" if version.startswith("2.2.") else "numpy"]
     if version in ON_CONDA_FORGE and shutil.which("micromamba"):
         if not python.exists():
-            wanted = ["python=3.11", f"pytorch-cpu={version}"]
-            run(
-                "micromamba",
-                "create",
-                "--yes",
-                "--quiet",
-                "-p",
-                folder,
-                "-c",
-                "conda-forge",
-                *wanted,
-            )
+            create = ["micromamba", "create", "--yes", "--quiet", "--channel=conda-forge"]
+            run(*create, "--prefix", folder, "python=3.11", f"pytorch-cpu={version}")
     else:
         packages += (
             ["--upgrade-package=torch", "torch"] if version == "latest" else [f"torch=={version}"]
         )
         if not python.exists():
             run(sys.executable, "-m", "uv", "venv", "--quiet", "--python", "3.11", folder)
-    install: list[str | Path] = [
-        sys.executable,
-        "-m",
-        "uv",
-        "pip",
-        "install",
-        "--quiet",
-        "--python",
-        python,
-    ]
+    install = [sys.executable, "-m", "uv", "pip", "install", "--quiet", f"--python={python}"]
     run(*install, *packages)
     run(*install, "--no-deps", "--editable", ROOT)
     done.touch()
     return python
 
 
-def outcome(*command: str | Path) -> tuple[bool, str]:
-    done = subprocess.run(list(map(str, command)), cwd=ROOT, text=True, stdout=subprocess.PIPE)
+def outcome(*command: str | Path, target: str = "overrides") -> tuple[bool, str]:
+    environment = {**os.environ, "TEST_TARGET": target}
+    done = subprocess.run(
+        list(map(str, command)), cwd=ROOT, env=environment, text=True, stdout=subprocess.PIPE
+    )
     print(done.stdout, flush=True)
     totals = re.findall(r"^\d+ (?:passed|failed).*(?= in )", done.stdout, re.MULTILINE)
     return done.returncode == 0, "; ".join(re.sub(r", \d+ warnings?", "", each) for each in totals)
@@ -81,10 +67,11 @@ def main() -> int:
     for version in arguments.versions:
         print(f"== torch {version}", flush=True)
         python = prepare(version, arguments.folder.resolve() / version)
-        results[version] = outcome(
-            python, "-m", "pytest", "-q", "--tb=short", "-m", "not libraries"
-        )
+        results[version] = outcome(python, *PYTEST)
         if version == BASE_RELEASE:
+            # Some of stock torch's faults abort a rank, which needs no stack dump.
+            quiet = ["-p", "no:faulthandler"]
+            results[f"{version} stock"] = outcome(python, *PYTEST, *quiet, target="stock")
             results[f"{version} series"] = outcome(python, "tools/series.py", "test")
     for name, (passed, totals) in results.items():
         print(f"{name:14} {'ok' if passed else 'FAILED':7} {totals}")

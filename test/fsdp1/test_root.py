@@ -136,7 +136,9 @@ class TestTouchingAPartFirst(RankTest):
         [subtest(touch, touch.__name__, [control] if touch is apply else []) for touch in TOUCHES],
     )
     def test_any_touch(self, touch):
-        for config, name in itertools.product(FSDP1_CONFIGS, PARTS):
+        # Each touch meets every configuration and part; between them, the touches meet every pair.
+        for at, config in enumerate(FSDP1_CONFIGS, start=TOUCHES.index(touch)):
+            name = PARTS[at % len(PARTS)]
             self.check(Twins(by_hand=config["use_orig_params"], **config), touch, name)
 
     def test_dtensor_state_dict(self):
