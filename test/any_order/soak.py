@@ -19,10 +19,12 @@ def main():
     arguments = parser.parse_args()
     seeds = itertools.count(arguments.seed)
     for world_size, share in SHARES.items():
-        start = time.monotonic()
-        with Ranks(world_size) as ranks:
-            while ranks.programs < arguments.programs * share:
-                explore(ranks, BATCH, next(seeds))
+        start, ranks = time.monotonic(), Ranks(world_size)
+        while ranks.programs < arguments.programs * share:
+            seed = next(seeds)
+            print(f"seed {seed}, after {ranks.programs} programs", end="\r", flush=True)
+            with ranks:  # new processes: the models that stock FSDP1 leaks would slow them down
+                explore(ranks, BATCH, seed)
         minutes = (time.monotonic() - start) / 60
         print(
             f"{world_size} ranks: {ranks.programs} programs, {ranks.actions} actions, "

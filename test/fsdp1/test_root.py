@@ -264,6 +264,7 @@ class TestTouchingAPartFirst(RankTest):
             PartSavedFirst,
             common_fsdp.FSDPInitMode.RECURSIVE,
             common_fsdp.DEVICEInitMode.DEVICE_BEFORE,
+            ref_init_fn=nn.parallel.DistributedDataParallel,  # some releases' default needs a GPU
             device_id=device(),
         )
 

@@ -22,6 +22,6 @@ FEATURES = {
     "fsdp2_ignored_params": _fully_shard is not None
     and "ignored_params" in inspect.signature(_fully_shard).parameters,
     # Older harnesses move their models to CUDA unconditionally.
-    "parity_on_cpu": 'DEVICE_TYPE == "cpu"' in inspect.getsource(common_fsdp)
+    "parity_on_cpu": 'DEVICE_TYPE = "cpu"' in inspect.getsource(common_fsdp)
     or torch.cuda.device_count() > 1,
 }
