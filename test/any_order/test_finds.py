@@ -1,5 +1,7 @@
 """Orders that the state machine found, kept by name."""
 
+import torch
+from torch import nn
 from torch.distributed.fsdp import BackwardPrefetch
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
@@ -8,7 +10,7 @@ from torch.testing._internal.common_utils import (
 )
 
 from harness.case import RankTest, apis, patch
-from harness.models import rootless
+from harness.models import Leaf, low_precision, rootless, wide_net, wrap
 from harness.twins import Twins, through
 from torch_overrides import no_sync
 
@@ -36,6 +38,15 @@ class TestFinds(RankTest):
         twins.backward(through("decoder"))
         twins.assert_idle(resharded=False)
         twins.train()
+
+    def test_a_model_wrapped_after_its_buffers_were_cast_saves_them_in_full_precision(self):
+        options = low_precision(1, torch.float32)
+        twins = Twins(net=wide_net(1), **options)
+        twins.infer()
+        for _ in range(2):
+            twins.extend(nn.Sequential, Leaf())
+            twins.model = wrap(twins.model, **options)
+        twins.assert_same_state()
 
 
 if __name__ == "__main__":

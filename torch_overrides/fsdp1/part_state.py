@@ -20,6 +20,7 @@ from .._compile import is_compiling
 from .._hierarchy import FSDP1_UNITS as UNITS
 from .._patching import Function, Patcher, require
 from .._torch_helpers import full_tensor
+from .buffer_dtypes import inherit_original_dtypes, original_dtypes
 from .ownership import OuterWeight, outer_weights
 from .roles import Unit, handles_of
 from .storage import storage_is_current
@@ -49,6 +50,7 @@ def install(patcher: Patcher) -> None:
     patcher.wrap(nn.Module, "state_dict", _saving_whole)
     patcher.wrap(nn.Module, "load_state_dict", _loading_whole, takes=["self", "state_dict"])
     patcher.wrap(nn.Module, "apply", _applying_to_whole, takes=["self", "fn"])
+    patcher.on_revert(UNITS.subscribe(inherit_original_dtypes))
 
 
 @contextlib.contextmanager
@@ -194,7 +196,7 @@ def _detach_from_owner(
     config = settings._state_dict_config
     is_full = settings._state_dict_type is StateDictType.FULL_STATE_DICT
     keys = [prefix + weight.key for weight in weights if prefix + weight.key in state]
-    dtypes = _own_buffer_dtypes(part, owner)
+    dtypes = original_dtypes(part, owner)
     buffer_keys = [key for key in dtypes if prefix + key in state]
     if is_full and config.rank0_only and owner.rank != 0:
         for key in (*keys, *(prefix + key for key in buffer_keys)):
@@ -221,19 +223,6 @@ def _copy_remaining_views(state: dict[str, Any], owner: Unit) -> None:
         is_dense = type(value) in (torch.Tensor, nn.Parameter) and value.layout is torch.strided
         if is_dense and value.untyped_storage().data_ptr() == gathered:
             state[key] = value.detach().clone()
-
-
-def _own_buffer_dtypes(part: nn.Module, owner: Unit) -> dict[str, torch.dtype]:
-    """Map the part's buffers to the dtype they had before mixed precision cast them."""
-    original = {
-        id(buffer): owner._buffer_name_to_orig_dtype.get(clean_tensor_name(name), buffer.dtype)
-        for name, buffer in owner.named_buffers()
-    }
-    return {
-        clean_tensor_name(name): original[id(buffer)]
-        for name, buffer in part.named_buffers()
-        if id(buffer) in original
-    }
 
 
 def _chunk(value: torch.Tensor, owner: Unit) -> torch.Tensor:
