@@ -40,7 +40,7 @@ def prepare(version: str, folder: Path) -> Path:
         if not python.exists():
             run(sys.executable, "-m", "uv", "venv", "--quiet", "--python", "3.11", folder)
     install = [sys.executable, "-m", "uv", "pip", "install", "--quiet", f"--python={python}"]
-    run(*install, *packages)
+    run(*install, "--compile-bytecode", *packages)  # the tests start many interpreters
     run(*install, "--no-deps", "--editable", ROOT)
     done.touch()
     return python
