@@ -18,6 +18,7 @@ import torch.distributed as dist
 import torch_overrides
 
 RESAMPLES = 1000
+MEASURED = "measured action"
 
 Action = Callable[[], object]
 Setup = Callable[[], contextlib.AbstractContextManager[Action]]
@@ -95,10 +96,15 @@ def python_calls(setup: Setup) -> int:
 
 
 def _events(setup: Setup, **options: Any) -> list[Any]:
+    """Return the profiler's events for one action, in order."""
+    # An earlier action is profiled too: the profiler cannot size a freed block that it did not see.
     with setup() as action, torch.autograd.profiler.profile(**options) as profiler:
         action()
+        with torch.autograd.profiler.record_function(MEASURED):
+            action()
     results: Any = profiler.kineto_results
-    return sorted(results.events(), key=lambda event: event.start_ns())
+    events = sorted(results.events(), key=lambda event: event.start_ns())
+    return list(itertools.dropwhile(lambda event: event.name() != MEASURED, events))
 
 
 def collectives(setup: Setup) -> list[str]:
