@@ -65,6 +65,7 @@ def seconds(setup: Setup, repeats: int) -> float:
 def time_ratio(ours: Setup, baseline: Setup, pairs: int, repeats: int = 1) -> str:
     """Return the median ratio, its quartiles and standard error, and the baseline's median."""
     ratios, base_times = [], []
+    gc.collect()  # an earlier benchmark's units would count as alive
     gc.freeze()  # keeps the collection before each timing short
     for pair in range(pairs):
         order = [ours, baseline][:: 1 if pair % 2 else -1]

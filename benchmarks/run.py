@@ -53,6 +53,16 @@ def step(pairs: int) -> None:
             report(f"FSDP{api} GPT step, collectives", "the same", f"{same} {len(log)}")
 
 
+def idle_units(pairs: int) -> None:
+    """Time a step beside a large idle model, whose units each optimizer step also checks."""
+    for api in APIS:
+        idle = shard(Tiny(1000), api)
+        action = training_step(shard(Gpt(), api), tokens())
+        result = time_ratio(warmed(action), warmed(action, active=False), 2 * pairs)
+        report(f"FSDP{api} GPT step beside 1,000 idle units", "against stock", result)
+        del idle
+
+
 def calls(_pairs: int) -> None:
     for api in APIS:
         action = training_step(shard(Tiny(), api), torch.randn(4, 8, device=device()))
@@ -176,7 +186,9 @@ def generate(pairs: int) -> None:
         report("generate(), peak memory", "1x the summon workaround", peaks)
 
 
-BENCHMARKS = {each.__name__: each for each in (step, calls, save, made_root, generate, wrapping)}
+BENCHMARKS = {
+    each.__name__: each for each in (step, idle_units, calls, save, made_root, generate, wrapping)
+}
 # Repeated on torch's fake process group, at this world size. One process that never waits is timed
 # more exactly, and its peak does not depend on when gloo's threads free their buffers.
 SIMULATED = {"step": 2, "save": 2, "generate": 2, "wrapping": 1024}
