@@ -208,18 +208,21 @@ class TestEntry(RankTest):
                 twins.assert_same_state("encoder")
                 twins.train(steps=1)
 
+    @patch(2)
     def test_an_exception_in_backward(self):
         def fail(_):
             raise KeyError("out of luck")
 
-        twins = Twins()
-        hook = twins.model.decoder.mix.register_forward_hook(
-            lambda _, __, out: out.register_hook(fail) and None
-        )
-        with self.assertRaises(KeyError):
-            twins.backward()
-        hook.remove()
-        with self.assertWarnsRegex(UserWarning, "did not finish, so its gradients are dropped"):
+        for failing, following in itertools.product(("", "decoder"), repeat=2):
+            twins = Twins()
+            hook = twins.model.decoder.mix.register_forward_hook(
+                lambda _, __, out: out.register_hook(fail) and None
+            )
+            with self.assertRaises(KeyError):
+                twins.backward(through(failing))
+            hook.remove()
+            with self.assertWarnsRegex(UserWarning, "did not finish, so its gradients are dropped"):
+                twins.train(through(following))
             twins.train()
 
     @parametrize("api", apis())

@@ -18,6 +18,7 @@ from torch.distributed.fsdp import _runtime_utils
 from torch.distributed.fsdp._common_utils import HandleTrainingState, TrainingState
 
 from .._patching import Function, Patcher, require
+from .._torch_helpers import in_backward
 from .passes import PASSES, Passes, passes_of
 from .roles import ROLE, Unit, acting_as_root, handles_of, role_of, subtree
 from .storage import HOOK_STATE, disarm, make_idle
@@ -54,6 +55,12 @@ def install(patcher: Patcher) -> None:
             "_needs_pre_backward_unshard",
         ],
     )
+    patcher.wrap(
+        _runtime_utils,
+        "_share_state_and_init_handle_attrs",
+        _settling_before_adoption,
+        takes=["root_state", "root_module"],
+    )
 
 
 def discard_failed_backward(passes: Passes) -> None:
@@ -75,6 +82,18 @@ def discard_failed_backward(passes: Passes) -> None:
             for param in (handle.flat_param, *(handle.flat_param._params or ())):
                 param.grad = None
     passes.joined, passes.covered = [], {}
+
+
+def _settling_before_adoption(original: Function) -> Function:
+    def _share_state_and_init_handle_attrs(root_state: Unit, root_module: Any) -> None:
+        # Adoption replaces a part's passes, and with them the only trace of a failed backward.
+        if not in_backward():
+            for unit in root_state._all_fsdp_states:
+                if passes := unit._exec_order_data.__dict__.get(PASSES):
+                    discard_failed_backward(passes)
+        original(root_state, root_module)
+
+    return _share_state_and_init_handle_attrs
 
 
 def _joining(original: Function) -> Function:
