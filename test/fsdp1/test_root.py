@@ -208,7 +208,6 @@ class TestTouchingAPartFirst(RankTest):
                     model.decoder.mix.bias.add_(1)
             twins.train()
 
-    @patch(0)
     def test_first_touch_in_inference_mode(self):
         twins = Twins()
         with torch.inference_mode():
@@ -312,7 +311,7 @@ class TestChangingTheTree(RankTest):
                 )
             )
 
-    @patch(0)
+    @needs("stock_fsdp1")
     def test_unit_attached_after_wrapping(self):
         for steps in (0, 1):
             twins = Twins(sharder=lambda net, _: net)
@@ -326,7 +325,7 @@ class TestChangingTheTree(RankTest):
             twins.train()
             self.assertIn(twins.plain.decoder._handle, twins.model._all_handles)
 
-    @patch(0)
+    @needs("stock_fsdp1")
     def test_conversion_after_the_root_has_run(self):
         for orig in (False, True):
             twins = Twins(use_orig_params=orig)

@@ -79,7 +79,7 @@ class TestFullyShard(RankTest):
         twins.renew_optimizers()
         twins.train()
 
-    @patch(0)
+    @needs("stock_fsdp2")
     def test_conversion_after_a_part_ran(self):
         twins = Twins(2)
         twins.infer(through("encoder"))

@@ -19,6 +19,8 @@ FEATURES = {
     "series_base": VERSION == BASE_RELEASE,
     "stock_fsdp1": not hasattr(fsdp._runtime_utils, "_enclosing_states"),
     "fsdp2": _fully_shard is not None,
+    "stock_fsdp2": _fully_shard is not None
+    and not hasattr(fsdp._fully_shard._fsdp_state.FSDPState, "_adopt"),
     "fsdp2_ignored_params": _fully_shard is not None
     and "ignored_params" in inspect.signature(_fully_shard).parameters,
     # Older harnesses move their models to CUDA unconditionally.

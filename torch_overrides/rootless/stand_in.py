@@ -49,6 +49,9 @@ class Fsdp1StandIn:
         self.unit._use_full_prec_in_eval = first._use_full_prec_in_eval
         holder.model = model
         FSDP1_UNITS.add(self.unit)
+        # A torch with the patch series keeps links of its own, made when the holder was empty.
+        if link_nested_states := getattr(_runtime_utils, "_link_nested_states", None):
+            link_nested_states(self.unit, self.unit)
 
     def run(self, function: Callable[[], Any]) -> Any:
         outputs = []
