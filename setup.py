@@ -32,7 +32,7 @@ setup(
     py_modules=["_torch_overrides_switch"],
     package_data={"torch_overrides": ["py.typed"]},
     python_requires=">=3.9",
-    install_requires=["torch>=2.2", "wrapt>=1.14"],
+    install_requires=["torch>=2.2", "wrapt>=1.15"],
     extras_require={
         "test": ["pytest", "expecttest", "hypothesis", "numpy", "build", "setuptools>=70.1"],
         "test-libraries": ["accelerate", "lightning", "peft", "transformers"],

@@ -78,7 +78,7 @@ def time_ratio(ours: Setup, baseline: Setup, pairs: int, repeats: int = 1) -> st
         statistics.median(random.choices(ratios, k=pairs)) for _ in range(RESAMPLES)
     )
     baseline_ms = statistics.median(base_times) * 1e3
-    return f"{median:.3f}x ± {error:.3f} ({low:.2f} to {high:.2f}) of {baseline_ms:,.0f} ms"
+    return f"{median:.3f}x ± {error:.3f} ({low:.2f} to {high:.2f}) of {baseline_ms:,.3g} ms"
 
 
 def python_calls(setup: Setup) -> int:

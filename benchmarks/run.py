@@ -53,14 +53,25 @@ def step(pairs: int) -> None:
             report(f"FSDP{api} GPT step, collectives", "the same", f"{same} {len(log)}")
 
 
-def idle_units(pairs: int) -> None:
-    """Time a step beside a large idle model, whose units each optimizer step also checks."""
+def optimizers(pairs: int) -> None:
+    """Time optimizer steps alone, beside 500 units."""
     for api in APIS:
-        idle = shard(Tiny(1000), api)
-        action = training_step(shard(Gpt(), api), tokens())
-        result = time_ratio(warmed(action), warmed(action, active=False), 2 * pairs)
-        report(f"FSDP{api} GPT step beside 1,000 idle units", "against stock", result)
-        del idle
+        model, plain = shard(Tiny(500), api), Tiny(1).to(device())
+        for each in (model, plain):
+            each(torch.ones(8, device=device())).sum().backward()
+        for title, params, repeats in (
+            ("one optimizer per parameter", [[param] for param in model.parameters()], 1),
+            ("an unrelated optimizer", [list(plain.parameters())], 500),
+        ):
+            steps = [torch.optim.SGD(each, lr=1e-3).step for each in params]
+            action = functools.partial(_call_all, steps)
+            result = time_ratio(warmed(action), warmed(action, active=False), pairs, repeats)
+            report(f"FSDP{api}, 500 units: {title}", "1.2x stock", result)
+
+
+def _call_all(actions: list[Any]) -> None:
+    for action in actions:
+        action()
 
 
 def calls(_pairs: int) -> None:
@@ -187,7 +198,7 @@ def generate(pairs: int) -> None:
 
 
 BENCHMARKS = {
-    each.__name__: each for each in (step, idle_units, calls, save, made_root, generate, wrapping)
+    each.__name__: each for each in (step, optimizers, calls, save, made_root, generate, wrapping)
 }
 # Repeated on torch's fake process group, at this world size. One process that never waits is timed
 # more exactly, and its peak does not depend on when gloo's threads free their buffers.

@@ -1,11 +1,13 @@
 """Select the tests for the target, and treat a skip as a failure."""
 
 import os
+import re
 
 import pytest
 
 from harness import TARGET
 from harness.features import FEATURES
+from harness.stock import FAULTS
 
 PATCHES = int(os.environ.get("TEST_PATCHES", "0"))
 
@@ -19,6 +21,11 @@ def _applies(item):
         mark = item.get_closest_marker("patch")
         return mark is not None and 0 < mark.args[0] <= PATCHES
     return True
+
+
+def _shows_its_fault(item, error):
+    mark = item.get_closest_marker("fault")
+    return re.search(mark.args[0], error) if mark else FAULTS.search(error)
 
 
 def pytest_collection_modifyitems(config, items):
@@ -45,7 +52,7 @@ def pytest_runtest_makereport(item, call):
                 "failed",
                 "Passes without the fix: mark it as a control.",
             )
-        else:
+        elif _shows_its_fault(item, str(call.excinfo.value)):
             report.outcome, report.wasxfail = "skipped", "stock torch has this fault"
     return report
 

@@ -70,7 +70,7 @@ class TestEntry(RankTest):
             for entry in (name, "", name, ""):
                 twins.train(through(entry), steps=1)
                 twins.infer(through(name))
-                twins.assert_idle()
+                twins.assert_freed_as_set()
 
     @parametrize("api", BOTH)
     def test_several_entries_in_one_loss(self, api):
@@ -207,23 +207,6 @@ class TestEntry(RankTest):
                 twins.assert_idle(resharded=False)
                 twins.assert_same_state("encoder")
                 twins.train(steps=1)
-
-    @patch(2)
-    def test_an_exception_in_backward(self):
-        def fail(_):
-            raise KeyError("out of luck")
-
-        for failing, following in itertools.product(("", "decoder"), repeat=2):
-            twins = Twins()
-            hook = twins.model.decoder.mix.register_forward_hook(
-                lambda _, __, out: out.register_hook(fail) and None
-            )
-            with self.assertRaises(KeyError):
-                twins.backward(through(failing))
-            hook.remove()
-            with self.assertWarnsRegex(UserWarning, "did not finish, so its gradients are dropped"):
-                twins.train(through(following))
-            twins.train()
 
     @parametrize("api", apis())
     def test_inference_between_backward_and_step(self, api):

@@ -17,7 +17,7 @@ from torch.testing._internal.common_utils import (
 
 import torch_overrides
 from harness import TARGET
-from harness.case import RankTest, apis, control, patch
+from harness.case import RankTest, apis, control, needs, patch
 from harness.models import CONFIGS, FSDP1_CONFIGS, Leaf, Net, low_precision, shard, wide_net, wrap
 from harness.recording import collectives_of
 from harness.twins import Twins
@@ -99,7 +99,7 @@ class TestGenerate(RankTest):
                     atol=1e-5,
                     rtol=0,
                 )
-                twins.assert_idle()
+                twins.assert_freed_as_set()
                 losses = twins.losses()
                 twins.model.generate(x)
                 for loss in losses:
@@ -121,7 +121,7 @@ class TestGenerate(RankTest):
             twins = Twins(api, **config)
             with self.assertRaisesRegex(KeyError, "generate failed"):
                 twins.model.generate(twins.batches()[0], fail=True)
-            twins.assert_idle()
+            twins.assert_freed_as_set()
             twins.train()
 
     def test_inside_summon_full_params(self):
@@ -155,6 +155,14 @@ class TestGenerate(RankTest):
         twins = Twins(api, net=lambda: nn.Sequential(Net()))
         twins.infer(lambda model, x: model[0].generate(x))
         twins.train()
+
+    @needs("fsdp2")
+    def test_a_backward_that_comes_through_no_units_output(self):
+        class Keeping(Leaf):
+            def generate(self, x):
+                self.kept = x @ self.weight + self.bias
+
+        Twins(2, Keeping, wrap).train(lambda model, x: model.generate(x) or model.kept)
 
     @parametrize("api", apis())
     def test_arguments_without_tensors_arrive_as_they_are(self, api):

@@ -37,6 +37,7 @@ class TestNamedParts(RankTest):
             for value in wanted.values():
                 value.mul_(0.5)
             set_part_state_dict(twins.model, name, wanted)
+            twins.assert_same()
             twins.train(steps=1)
 
     @parametrize("api", apis())
@@ -63,6 +64,8 @@ class TestNamedParts(RankTest):
             twins.model, StateDictType.FULL_STATE_DICT, FullStateDictConfig(rank0_only=True)
         )
         wanted = twins.twin.head.state_dict()
+        for value in wanted.values():
+            value.add_(1)
         set_part_state_dict(twins.model, "head", wanted)
         assert_same_state(
             get_part_state_dict(twins.model, "head"), wanted if self.rank == 0 else {}

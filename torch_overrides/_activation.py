@@ -16,6 +16,7 @@ import wrapt
 
 from ._catalog import FSDP, NEWEST_TESTED_TORCH, OLDEST_TORCH, OVERRIDES, Override
 from ._patching import Misfit, Patcher
+from ._settings import DISABLE, disabled_names, timeout_seconds
 
 _REMEDY = (
     "Use torch {}.{} to {}.{} built with torch.distributed, or update torch_overrides; "
@@ -44,6 +45,7 @@ before_revert: list[Callable[[], None]] = []
 """Called by ``revert()`` while the overrides are still in place."""
 
 _wanted = False
+_disabled: set[str] = set()
 _hooked: set[str] = set()
 _imported: set[str] = set()
 _decided: dict[str, OverrideStatus] = {}
@@ -57,7 +59,9 @@ def apply(strict: bool = False) -> None:
     An override that does not fit the installed torch stays off, with a warning.
     ``strict=True`` imports FSDP now and raises ``RuntimeError`` instead.
     """
-    global _wanted
+    global _wanted, _disabled
+    _disabled = disabled_names([override.name for override in OVERRIDES])
+    timeout_seconds()  # warns of a bad value now, and not hours into the job
     if strict:
         _wanted = False  # so that the import hooks do not warn of what is raised below
         import_fsdp()
@@ -84,10 +88,14 @@ def status() -> dict[str, OverrideStatus]:
     return {override.name: _status_of(override) for override in OVERRIDES}
 
 
+def is_working(name: str) -> bool:
+    return name in _decided and _decided[name].state in ("active", "native")
+
+
 def require_working(name: str, caller: str) -> None:
     """Refuse a public call that would be wrong without the override ``name``."""
-    found = status()[name]
-    if found.state not in ("active", "native"):
+    if not is_working(name):
+        found = status()[name]
         raise RuntimeError(
             f"torch_overrides.{caller} needs the override {name}, which is {found.state}: "
             f"{found.reason}."
@@ -108,8 +116,29 @@ def _status_of(override: Override) -> OverrideStatus:
     if override.name in _decided:
         return _decided[override.name]
     if _wanted:
-        return OverrideStatus("pending", f"{_awaited(override)} has not been imported")
+        return _turned_off(override) or OverrideStatus(
+            "pending", f"{_awaited(override)} has not been imported"
+        )
     return OverrideStatus("off", "turned off by TORCH_OVERRIDES or revert(); call apply()")
+
+
+def _turned_off(override: Override) -> OverrideStatus | None:
+    """Say why, if the user disabled ``override`` or what it needs."""
+    if override.name in _disabled:
+        return OverrideStatus("off", f"turned off by {DISABLE}")
+    for choices in _needs(override):
+        off = {each.name for each in OVERRIDES if each.name in choices and _turned_off(each)}
+        is_settled = off.issuperset(choices) or _awaited(override) is None
+        if off and is_settled and not any(map(is_working, choices)):
+            return OverrideStatus("off", f"it needs {' or '.join(choices)}; see {DISABLE}")
+    return None
+
+
+def _needs(override: Override) -> list[tuple[str, ...]]:
+    """Return each need as the overrides that would meet it."""
+    return [(name,) for name in override.needs] + [override.needs_one_of] * bool(
+        override.needs_one_of
+    )
 
 
 def _awaited(override: Override) -> str | None:
@@ -155,9 +184,11 @@ def _install(override: Override) -> OverrideStatus:
         return OverrideStatus("absent", f"this torch has no {override.exists_if}")
     if override.native_marker and _exists(override.native_marker):
         return OverrideStatus("native", "this torch has the fix from the patch series")
-    for need in override.needs:
-        if _decided[need].state not in ("active", "native"):
-            return OverrideStatus("unsupported", f"it needs {need}")
+    if off := _turned_off(override):
+        return off
+    for choices in _needs(override):
+        if not any(map(is_working, choices)):
+            return OverrideStatus("unsupported", f"it needs {' or '.join(choices)}")
     patcher = Patcher()
     try:
         pkgutil.resolve_name(f"{__package__}.{override.installer}")(patcher)

@@ -21,6 +21,8 @@ class Override:
     trigger: str = FSDP
     """The override applies once this module has been imported."""
     needs: tuple[str, ...] = ()
+    needs_one_of: tuple[str, ...] = ()
+    """For an override that serves both APIs, and works for each whose own override does."""
     native_marker: str | None = None
     """A name that exists in torch only if it has the same fix from ``patches/``."""
     exists_if: str | None = None
@@ -100,20 +102,20 @@ OVERRIDES = (
         "forward_methods",
         "register_fsdp_forward_method works on FSDP1",
         "_forward_methods:install_registration",
-        needs=("fsdp1_entry",),
+        needs_one_of=("fsdp1_entry", "fsdp2_entry"),
         native_marker=f"{_FSDP1_UNIT}._register_forward_method",
     ),
     Override(
         "generate",
         "generate() is a forward method without being registered",
         "_forward_methods:install_generate",
-        needs=("fsdp1_entry",),
+        needs_one_of=("fsdp1_entry", "fsdp2_entry"),
     ),
     Override(
         "stale_weights",
         "optimizers take the shards, and a step drops gathered copies of them",
         "_stale_weights:install",
-        needs=("fsdp1_structure",),
+        needs_one_of=("fsdp1_structure", "fsdp2_structure"),
     ),
     _lightning("lightning.fabric", "install_fabric", "lightning.fabric"),
     _lightning("lightning.pytorch", "install_trainer", "lightning.pytorch"),

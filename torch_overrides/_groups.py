@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 
-from ._hierarchy import FSDP1_UNITS, FSDP2_UNITS
+from ._activation import is_working, require_working, status
+from ._hierarchy import FSDP1_UNITS, FSDP2_UNITS, walk
 from .fsdp2.units import groups_of, states_in
 
 
@@ -35,8 +37,25 @@ def fsdp2_layout(group: Any) -> Layout:
     return Layout(tuple(each for each in found if each is not None), group.device)
 
 
+def require_for(model: nn.Module, caller: str, fsdp1: str, fsdp2: str) -> None:
+    """Refuse a public call unless the override for the API that sharded ``model`` is working."""
+    if is_working(fsdp1) and is_working(fsdp2):
+        return
+    modules = walk(model) if isinstance(model, nn.Module) else []
+    has_fsdp2 = status()[fsdp2].state != "absent"
+    is_fsdp1 = any(isinstance(each, FSDP) or FSDP1_UNITS.parents(each) for each in modules)
+    is_fsdp2 = any(hasattr(type(each), "reshard") or FSDP2_UNITS.parents(each) for each in modules)
+    if not is_fsdp1 and not is_fsdp2:  # a part of a model that no override knows has this mark
+        is_marked = any("_is_fsdp_managed_module" in vars(each) for each in modules)
+        is_fsdp1 = is_marked or not is_working(fsdp2)
+        is_fsdp2 = is_marked and has_fsdp2
+    for is_used, name in ((is_fsdp1, fsdp1), (is_fsdp2, fsdp2)):
+        if is_used:
+            require_working(name, caller)
+
+
 def layouts_in(model: nn.Module) -> list[Layout]:
-    layouts = [fsdp1_layout(module) for module in model.modules() if module in FSDP1_UNITS]
+    layouts = [fsdp1_layout(module) for module in walk(model) if module in FSDP1_UNITS]
     layouts += [fsdp2_layout(group) for group in groups_of(*states_in(model))]
     return list(dict.fromkeys(layouts))
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -29,7 +30,8 @@ class Hierarchy:
         """Rises whenever something cached about a tree of units may be out of date."""
         self._units: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         # By identity, because modules such as torchmetrics' redefine == and hash().
-        self._links: Any = WeakIdKeyDictionary()
+        self._links: dict[int, list[_Link]] = {}
+        self._linked: dict[int, weakref.ref[nn.Module]] = {}
         self.originals: Any = WeakIdKeyDictionary()
         """The parameters that units were built from, where something else still holds them."""
         self.ignored: Any = WeakIdKeyDictionary()
@@ -44,7 +46,12 @@ class Hierarchy:
         return bool(self._units)
 
     def units(self) -> list[Any]:
-        return list(self._units.values())
+        # valuerefs() copies in one step, so another thread may be adding units meanwhile.
+        return [unit for ref in self._units.valuerefs() if (unit := ref()) is not None]
+
+    def reaches(self, top: nn.Module) -> bool:
+        """Whether ``top`` holds a unit, or a module that has been inside one."""
+        return any(id(module) in self._links or module in self for module in walk(top))
 
     def add(self, *units: nn.Module) -> None:
         self._units.update((id(unit), unit) for unit in units)
@@ -62,6 +69,7 @@ class Hierarchy:
     def clear(self) -> None:
         self._units.clear()
         self._links.clear()
+        self._linked.clear()
         self.changed()
 
     def subscribe(self, listener: Callable[[Any], None]) -> Callable[[], None]:
@@ -112,7 +120,7 @@ class Hierarchy:
 
     def owners_outside(self, part: nn.Module) -> list[Any]:
         """Return the units outside ``part`` that may own some of its weights."""
-        inside = {id(module): module for module in part.modules()}
+        inside = {id(module): module for module in walk(part)}
         owners: dict[int, nn.Module] = {}
         for module in inside.values():
             for parent in self._verified_parents(module):
@@ -122,12 +130,18 @@ class Hierarchy:
 
     def _link_region(self, unit: nn.Module) -> None:
         for path, module in self.region(unit):
-            links = self._links.setdefault(module, [])
+            if id(module) not in self._links:
+                self._linked[id(module)] = weakref.ref(module, partial(self._forget, id(module)))
+            links = self._links.setdefault(id(module), [])
             links[:] = [link for link in links if link.unit() is not unit]
             links.append(_Link(weakref.ref(unit), path))
 
+    def _forget(self, key: int, _ref: object) -> None:
+        self._links.pop(key, None)
+        self._linked.pop(key, None)
+
     def _verified_parents(self, module: nn.Module) -> list[Any]:
-        links = self._links.get(module, [])
+        links = self._links.get(id(module), [])
         for link in list(links):
             unit = link.unit()
             if unit is None or _follow(unit, link.path) is not module:
@@ -136,6 +150,32 @@ class Hierarchy:
                 if unit is not None:
                     self._link_region(unit)  # it may only have moved, as under a checkpoint wrapper
         return [unit for link in links if (unit := link.unit()) is not None]
+
+
+def walk(top: nn.Module) -> list[nn.Module]:
+    """As ``top.modules()``, which a model may have shadowed with an attribute of that name."""
+    found: dict[int, nn.Module] = {}
+    stack: list[Any] = [top]
+    while stack:
+        module = stack.pop()
+        if module is not None and id(module) not in found:
+            found[id(module)] = module
+            if module._modules:
+                stack += list(module._modules.values())[::-1]
+    return list(found.values())
+
+
+def path_of(module: nn.Module) -> str:
+    """Name ``module`` as the unwrapped model does, and the top of a model by its class."""
+    steps: list[str] = []
+    for units in (FSDP1_UNITS, FSDP2_UNITS):
+        while parents := units.parents(module):
+            link = next(each for each in units._links[id(module)] if each.unit() is parents[0])
+            steps[:0], module = link.path, parents[0]
+    top = module._modules.get("_fsdp_wrapped_module", module)
+    wrappers = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
+    name = type(top).__name__.removeprefix("FSDP")
+    return ".".join([name, *(step for step in steps if step not in wrappers)])
 
 
 def _follow(module: Any, path: Path) -> nn.Module | None:

@@ -10,9 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ._activation import require_working
-from ._groups import Layout, layouts_around, raise_together
-from ._hierarchy import FSDP1_UNITS
+from ._groups import Layout, layouts_around, raise_together, require_for
+from ._hierarchy import FSDP1_UNITS, walk
 from ._torch_helpers import is_dtensor, is_sharded_tensor
 from .fsdp1.part_state import known_to_be_collective
 
@@ -23,7 +22,7 @@ def get_part_state_dict(model: nn.Module, name: str) -> dict[str, Any]:
     Every rank must call this. ``name`` and the keys are as in the unwrapped model.
     FSDP1 values follow the configured state-dict type; FSDP2 values are DTensors.
     """
-    require_working("fsdp1_part_state", "get_part_state_dict")
+    require_for(model, "get_part_state_dict", "fsdp1_part_state", "fsdp2_structure")
     part, _ = _find_part(model, name)
     with known_to_be_collective():
         return part.state_dict()
@@ -35,7 +34,7 @@ def set_part_state_dict(model: nn.Module, name: str, state: Mapping[str, Any]) -
     Every rank must call this. FSDP2 also takes full tensors. An unknown name, or
     a wrong key or shape on any rank, raises ``ValueError`` on all and changes nothing.
     """
-    require_working("fsdp1_part_state", "set_part_state_dict")
+    require_for(model, "set_part_state_dict", "fsdp1_part_state", "fsdp2_structure")
     part, layout = _find_part(model, name)
     with known_to_be_collective():
         with _returned_on_every_rank(part):
@@ -63,7 +62,7 @@ def _describe(model: nn.Module) -> str:
 
 @contextlib.contextmanager
 def _returned_on_every_rank(part: nn.Module) -> Iterator[None]:
-    units = [module for module in part.modules() if module in FSDP1_UNITS]
+    units = [module for module in walk(part) if module in FSDP1_UNITS]
     configs: list[tuple[Any, Any]] = [
         (unit, unit._state_dict_config) for unit in (*units, *FSDP1_UNITS.owners_outside(part))
     ]

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 Function = Callable[..., Any]
@@ -57,9 +58,19 @@ class Patcher:
         if name not in vars(owner):
             raise Misfit(f"{owner.__name__}.{name} has moved to a base class")
         stored, original = vars(owner)[name], getattr(owner, name)
-        wrapper = functools.wraps(original)(make_wrapper(original))
-        setattr(owner, name, staticmethod(wrapper) if isinstance(stored, staticmethod) else wrapper)
-        self.on_revert(lambda: setattr(owner, name, stored))
+        wrapper = make_wrapper(original)
+        if wrapper.__code__.co_freevars != ("original",):  # the shape that _disarm needs
+            wrapper = _forwarding(wrapper)
+        functools.update_wrapper(wrapper, original)
+        replacement = staticmethod(wrapper) if isinstance(stored, staticmethod) else wrapper
+        setattr(owner, name, replacement)
+
+        def restore() -> None:
+            if vars(owner).get(name) is replacement:
+                setattr(owner, name, stored)
+            _disarm(wrapper, original)
+
+        self.on_revert(restore)
         if rebind_in is not None:
             _rebind(rebind_in, name, original, wrapper)
             # Modules imported in the meantime hold the wrapper as well.
@@ -73,6 +84,34 @@ class Patcher:
         while self._undo:
             self._undo.pop()()
         self.symbols.clear()
+
+
+@contextlib.contextmanager
+def lent(owner: Any, **attributes: Any) -> Iterator[None]:
+    """Give ``owner`` these attributes for a while."""
+    own = owner.__dict__
+    saved = {name: own[name] for name in attributes if name in own}
+    own.update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            own.pop(name, None)
+        own.update(saved)
+
+
+def _forwarding(original: Function) -> Function:
+    return lambda *args, **kwargs: original(*args, **kwargs)
+
+
+def _disarm(wrapper: Any, original: Function) -> None:
+    """Make ``wrapper`` call ``original`` and nothing else.
+
+    Another library may have wrapped it since, and so holds it for good. Rewriting it in place
+    spares every call a test of whether it is still active.
+    """
+    wrapper.__closure__[0].cell_contents = original
+    wrapper.__code__ = _forwarding(original).__code__
 
 
 def _rebind(prefix: str, name: str, old: object, new: object) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import gc
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -81,6 +82,16 @@ def split_off_tensors(
     return [values[key] for key in keys], merge
 
 
+def call_through(routed: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    tensors, merge = split_off_tensors(args, kwargs)
+
+    def call(prepared: list[Any]) -> Any:
+        merged_args, merged_kwargs = merge(prepared)
+        return routed.inner()(*merged_args, **merged_kwargs)
+
+    return routed.runner(routed.__self__, call, tensors)
+
+
 def full_tensor(value: Any) -> torch.Tensor:
     """Gather a ShardedTensor or DTensor on every rank; return other tensors as they are."""
     if hasattr(value, "full_tensor"):
@@ -104,3 +115,11 @@ def is_sharded_tensor(value: Any) -> bool:
 
 def is_dtensor(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and hasattr(type(value), "to_local")
+
+
+def warn_of_failed_backward(model: str) -> None:
+    warnings.warn(
+        f"The last backward through {model} did not finish, so its gradients are dropped, with "
+        "any accumulated before it. Repeat the whole step.",
+        stacklevel=1,
+    )

@@ -12,6 +12,7 @@ import warnings
 
 import torch.distributed as dist
 from any_order.program import Program
+from any_order.stock import Comparison
 from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -39,10 +40,7 @@ def _serve(rank, world_size, store_file, pipe, prepare):
         try:
             if action == "build":
                 program = Program(**arguments)
-            else:
-                getattr(program, action)(**arguments)
-            program.check()
-            pipe.send(None)
+            pipe.send(program.observe(action, arguments))
         except Exception:
             pipe.send(f"on rank {rank}:\n{traceback.format_exc()}")
     dist.destroy_process_group()
@@ -62,16 +60,19 @@ class Ranks(contextlib.AbstractContextManager):
         waiting = [pipe for _, pipe in self._running]
         for pipe in waiting:
             pipe.send((action, arguments))
+        answers = dict.fromkeys(waiting)
         while waiting:
             ready = multiprocessing.connection.wait(waiting, TIMEOUT_SECONDS)
             try:
-                error = ready[0].recv() if ready else "hung"
-            except EOFError:
-                error = "crashed a rank"
-            if error is not None:
+                answer = ready[0].recv() if ready else "hung"
+            except (EOFError, ConnectionResetError):
+                answer = "crashed a rank"
+            if isinstance(answer, str):
                 self.__exit__()
-                raise AssertionError(f"{action} {error}")
+                raise AssertionError(f"{action} {answer}")
+            answers[ready[0]] = answer
             waiting.remove(ready[0])
+        return list(answers.values())
 
     def _start(self):
         self._folder, context = tempfile.TemporaryDirectory(), process_context()
@@ -119,62 +120,106 @@ CONFIGS = {
         }
     ),
 }
-PART = st.integers(0, 11)  # counts round the modules that the model has at the time
+# Counts round the modules that the model has at the time. 0, the whole, is what stock does best.
+PART = st.one_of(st.just(0), st.integers(0, 11))
+INFERENCE = st.sampled_from(["forward", "generate", "generate_directly", "registered"])
+TRAINING = st.sampled_from(["registered", "kept_by_generate", "checkpoint", "reentrant_checkpoint"])
 
 
-def explore(ranks, programs, random_seed, torch_calls_only=False, shrink=True):
-    """Run ``programs`` drawn programs. ``torch_calls_only`` leaves out this package's functions."""
-    configs = [CONFIGS[1]] if torch_calls_only or not FEATURES["fsdp2"] else CONFIGS.values()
-    ours = precondition(lambda _: not torch_calls_only)
+def explore(
+    ranks, programs, random_seed, stock=None, apis=(1, 2), torch_calls_only=False, shrink=True
+):
+    """Run ``programs`` drawn programs, and return how many actions were compared with ``stock``.
+
+    ``torch_calls_only`` leaves out this package's functions.
+    """
+    configs = [CONFIGS[api] for api in apis if api == 1 or FEATURES["fsdp2"]]
+    ours = precondition(lambda self: not self.torch_only)
+    comparison = Comparison(ranks, stock)
+    run = comparison.run
 
     class AnyOrder(RuleBasedStateMachine):
-        @initialize(tree=_nodes(2), config=st.one_of(configs), rootless=st.booleans())
-        def build(self, tree, config, rootless):
-            ranks.run("build", tree=tree, config=config, rootless=rootless and not torch_calls_only)
+        @initialize(
+            tree=_nodes(2),
+            config=st.one_of(configs),
+            style=st.sampled_from(["torch", "torch", "ours", "rootless"]),
+            late=st.booleans(),
+        )
+        def build(self, tree, config, style, late):
+            self.torch_only = torch_calls_only or style == "torch"
+            rootless = style == "rootless" and not self.torch_only
+            run("build", not rootless, tree=tree, config=config, rootless=rootless, late=late)
+
+        @rule(part=PART, grad=st.booleans(), how=INFERENCE)
+        def infer(self, part, grad, how):
+            run("infer", part=part, grad=grad, how=how)
+
+        @rule(part=PART, how=INFERENCE)
+        def uneven_batches(self, part, how):
+            run("infer", part=part, grad=False, how=how)
+            run("infer_once_more", part=part, how=how)
 
         @rule(part=PART, grad=st.booleans())
-        def infer(self, part, grad):
-            ranks.run("infer", part=part, grad=grad)
+        def fail_on_one_rank(self, part, grad):
+            run("fail_on_one_rank", part=part, grad=grad)
 
         @rule(parts=st.lists(PART, min_size=1, max_size=2), step=st.booleans())
         def train(self, parts, step):
-            ranks.run("train", parts=parts, step=step)
+            run("train", parts=parts)
+            if step:
+                run("step")
+
+        @rule(part=PART, how=TRAINING)
+        def train_another_way(self, part, how):
+            run("train", parts=[part], how=how)
+
+        @rule(part=PART)
+        def validate_before_the_step(self, part):
+            run("train", parts=[part])
+            run("infer", part=part, grad=False)
+            run("step")
+            run("infer", part=part, grad=False)
+
+        @rule(anew=st.booleans())
+        def complete_the_optimizer(self, anew):
+            run("complete_the_optimizer", anew=anew)
 
         @rule()
         def step(self):
-            ranks.run("step")
+            run("step")
 
         @rule(part=PART, sharded=st.booleans())
         def save(self, part, sharded):
-            ranks.run("save", part=part, sharded=sharded, by_name=not torch_calls_only)
+            run("save", part=part, sharded=sharded, by_name=not self.torch_only)
 
         @rule(part=PART)
         def summon(self, part):
-            ranks.run("summon", part=part)
+            run("summon", part=part)
 
         @rule()
         def wrap_again(self):
-            ranks.run("wrap_again")
+            run("step")
+            run("wrap_again")
 
         @ours
         @rule(part=PART)
         def load(self, part):
-            ranks.run("load", part=part)
+            run("load", False, part=part)
 
         @ours
         @rule(first=PART, last=PART)
         def accumulate(self, first, last):
-            ranks.run("accumulate", first=first, last=last)
+            run("accumulate", False, first=first, last=last)
 
         @ours
         @rule(part=PART)
         def clip(self, part):
-            ranks.run("clip", part=part)
+            run("clip", False, part=part)
 
         @ours
         @rule()
         def resume(self):
-            ranks.run("resume")
+            run("resume", False)
 
     run_state_machine_as_test(
         seed(random_seed)(AnyOrder),
@@ -188,3 +233,4 @@ def explore(ranks, programs, random_seed, torch_calls_only=False, shrink=True):
             suppress_health_check=list(HealthCheck),
         ),
     )
+    return comparison.compared

@@ -3,19 +3,24 @@
 import contextlib
 import copy
 import functools
+from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import nn
+from torch.distributed import fsdp
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import BackwardPrefetch, ShardingStrategy, StateDictType
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import torch_overrides
 from harness.case import device
 from harness.models import WIDTH, low_precision, part_of, wrap
-from harness.twins import Twins, assert_same_state
+from harness.recording import collectives_so_far, meetings_of
+from harness.twins import Twins, assert_same_state, from_every_rank, fsdp2_groups, gathered_units
 
 
 class Node(nn.Module):
@@ -32,9 +37,56 @@ class Node(nn.Module):
         self.register_buffer("gain", torch.rand(WIDTH) + 0.5 if buffered else None)
         self.branches = nn.Sequential(*(Node(*child, inherit, frozen) for child in children))
 
+    # Outside every unit, nothing else would cast what a unit before it returned.
+    casts_input = False
+
     def forward(self, x):
-        x = torch.tanh(self.second(self.first(x.to(self.first.weight.dtype))))
-        return self.branches(x if self.gain is None else x * self.gain)
+        x = x.to(self.first.weight.dtype) if self.casts_input else x
+        x = torch.tanh(self.second(self.first(x)))
+        return self.branches(x if self.gain is None else x * self.gain.to(x.dtype))
+
+    def score(self, x):
+        return Node.forward(self, x) / 2
+
+    def generate(self, x, directly=False, keep=False):
+        if keep:
+            self.kept = self(x)
+            return None
+        with torch.no_grad():
+            if directly:
+                x = x + self.first.bias
+                x = x.to(self.first.bias.dtype)
+            return x + self(x) / 4
+
+
+def _kept_by_generate(part, x):
+    part.generate(x, keep=True)
+    return part.kept
+
+
+WAYS = {
+    "forward": lambda part, x: part(x),
+    "generate": lambda part, x: part.generate(x),
+    "generate_directly": lambda part, x: part.generate(x, directly=True),
+    "registered": lambda part, x: part.score(x),
+    "kept_by_generate": _kept_by_generate,
+    "checkpoint": lambda part, x: checkpoint(part, x, use_reentrant=False),
+    "reentrant_checkpoint": lambda part, x: checkpoint(
+        part, x.requires_grad_(), use_reentrant=True
+    ),
+}
+
+
+class Observation(NamedTuple):
+    """What an action did on one rank, to compare with stock torch."""
+
+    dtypes: list
+    communicated: bool
+    gathered: list
+
+
+class BadBatch(Exception):
+    pass
 
 
 def _options(api, mixed_precision, **config):
@@ -56,12 +108,21 @@ def _shard(top, api, rootless, **options):
             if child.is_unit:
                 node.branches[index] = wrap(child, api, **options)
 
+    def leave_outside(node):
+        node.casts_input = True
+        for child in node.branches:
+            if not child.is_unit:
+                leave_outside(child)
+
+    if rootless:
+        leave_outside(top)
     wrap_below(top)
     return torch_overrides.make_root(top) if rootless else wrap(top, api, **options)
 
 
 class Program:
-    def __init__(self, tree, config, rootless):
+    def __init__(self, tree, config, rootless, late=False):
+        """With ``late``, the optimizer begins with the first unit's parameters alone."""
         self._drawn = (tree, config, rootless)
         self.api, self.options = config["api"], _options(**config)
         self.wrappings = 0
@@ -74,38 +135,90 @@ class Program:
 
         sharder = functools.partial(_shard, rootless=rootless)
         self.twins = Twins(self.api, make, sharder, tolerance=1e-4, **self.options)
-        self.twins.renew_optimizers()
+        self.twins.renew_optimizers("branches.0" if late else "")
+
+    def observe(self, action, arguments):
+        self._dtypes, before = [], collectives_so_far()
+        meetings = meetings_of(lambda: action == "build" or getattr(self, action)(**arguments))
+        communicated = meetings > 0 or collectives_so_far() > before
+        self.check()
+        return Observation(self._dtypes, communicated, gathered_units(self.twins.model))
 
     def check(self):
         self.twins.assert_same()
         self.twins.assert_idle(resharded=False)
-        model = self.twins.model
-        assert not any(
-            unit._is_root for unit in FSDP.fsdp_modules(model) if unit is not model and self._strict
-        )
+        if self._strict:
+            model = self.twins.model
+            assert not any(unit._is_root for unit in FSDP.fsdp_modules(model) if unit is not model)
 
-    # Stock torch must be caught by a crash or a wrong number, not only by this invariant.
+    # Stock torch must be caught by a crash or a wrong number, not only by our own invariants.
     _strict = property(lambda self: torch_overrides.status()["fsdp1_root"].active)
 
-    def infer(self, part, grad):
-        name = self._name(part, self._can_run)
+    def infer(self, part, grad, how="forward"):
+        name, call = self._call(part, how)
+        waiting = self._awaiting_prefetch()
         if grad:
-            self.twins.losses(lambda model, x: part_of(model, name)(x))
-        else:
-            self.twins.infer(lambda model, x: part_of(model, name)(x))
+            self.twins.losses(call)
+            return
+        self.twins.infer(call)
+        is_part = name and self._is_unit(self.twins.model)
+        if self._strict and is_part:
+            assert self._awaiting_prefetch() <= waiting, (
+                "the next backward would prefetch this part"
+            )
 
-    def train(self, parts, step):
-        names = [self._name(part, self._can_run) for part in parts]
-        losses = self.twins.losses(lambda model, x: sum(part_of(model, name)(x) for name in names))
+    def infer_once_more(self, part, how):
+        """One more batch on all ranks and then, if that needed no other rank, on the first."""
+        before, (_, call) = collectives_so_far(), self._call(part, how)
+        self.twins.infer(call)
+        x = self.twins.batches()[0]
+        if collectives_so_far() == before and dist.get_rank() == 0:
+            with torch.no_grad():
+                assert_close(*(call(each, x).double() for each in self.twins), atol=1e-4, rtol=1e-4)
+
+    def fail_on_one_rank(self, part, grad):
+        """The first rank raises after its last gather. It skips the batch, or repeats it alone."""
+
+        def fail(*_):
+            if dist.get_rank() == 0:
+                raise BadBatch
+
+        part = part_of(self.twins.model, self._name(part, self._can_run))
+        x = self.twins.batches()[dist.get_rank()]
+        inner = part.module if isinstance(part, FSDP) else part
+        with torch.set_grad_enabled(grad):
+            with inner.register_forward_hook(fail, prepend=True), contextlib.suppress(BadBatch):
+                part(x)
+            first, *others = from_every_rank(gathered_units(part))
+            if any(other != first for other in others):
+                assert all(first), "the ranks hold different weights gathered"
+                if dist.get_rank() == 0:
+                    part(x)
+
+    def train(self, parts, how="forward"):
+        calls = [self._call(part, how)[1] for part in parts]
+        before = gathered_units(self.twins.model)
+        losses = self.twins.losses(lambda model, x: sum(call(model, x) for call in calls))
         if losses[1].requires_grad:
             for loss in losses:
                 loss.backward()
-        if step:
-            self.check()
-            self.step()
+            if self._strict and not self._accumulating and self._all_trainable():
+                after = gathered_units(self.twins.model)
+                assert not any(now > was for now, was in zip(after, before)), "still gathered"
+
+    _accumulating = False
 
     def step(self):
         self.twins.step()
+
+    def complete_the_optimizer(self, anew):
+        self._end_waiting_forwards()
+        if anew:
+            self.twins.renew_optimizers()
+        for model, optimizer in zip(self.twins, self.twins.optimizers):
+            held = {id(param) for group in optimizer.param_groups for param in group["params"]}
+            if rest := [param for param in model.parameters() if id(param) not in held]:
+                optimizer.add_param_group({"params": rest})
 
     def accumulate(self, first, last):
         config = self._drawn[1]
@@ -118,8 +231,10 @@ class Program:
         name = self._name(last, self._can_run)
         if any(param.requires_grad for param in part_of(self.twins.twin, name).parameters()):
             with torch_overrides.no_sync(self.twins.model):
-                self.train([first], step=False)
-            self.train([last], step=False)
+                self._accumulating = True
+                self.train([first])
+                self._accumulating = False
+            self.train([last])
 
     def clip(self, part):
         model, twin = (part_of(each, self._name(part)) for each in self.twins)
@@ -169,7 +284,7 @@ class Program:
                         node.first.bias.add_(0.125)
 
     def wrap_again(self):
-        self.step()
+        self._drop_gradients()
         outer = Node(False, False, False, False, [])
 
         def enclose(model, node):
@@ -179,7 +294,6 @@ class Program:
         self.twins.extend(enclose, outer)
         self.twins.model = wrap(self.twins.model, self.api, **self.options)
         self.wrappings += 1
-        self.twins.twin.zero_grad()
         self.twins.renew_optimizers()
 
     def resume(self):
@@ -190,6 +304,56 @@ class Program:
         set_model_state_dict(fresh.twins.model, weights)
         fresh.twins.twin.load_state_dict(copy.deepcopy(self.twins.twin.state_dict()))
         self.twins = fresh.twins
+
+    def _end_waiting_forwards(self):
+        """Until its backward, stock's SHARD_GRAD_OP shows views in ``parameters()``."""
+        config = self._drawn[1]
+        if config.get("strategy") == "SHARD_GRAD_OP" and config["use_orig_params"]:
+            for unit in FSDP.fsdp_modules(self.twins.model):
+                if unit._handle is not None and unit._handle._skipped_use_sharded_views:
+                    unit._handle._use_sharded_views()
+
+    def _drop_gradients(self):
+        self.complete_the_optimizer(anew=False)
+        for optimizer in self.twins.optimizers:
+            optimizer.zero_grad()
+
+    def _call(self, index, how):
+        """Return a part's name, and a function that runs it in the way ``how``."""
+        is_method = "checkpoint" not in how and how != "forward"
+        name = self._name(index, self._has_methods if is_method else self._can_run)
+        if how == "kept_by_generate" and self.api == 1:
+            how = "forward"  # FSDP1 refuses a backward that comes through none of a unit's outputs
+        if how == "registered":
+            source = fsdp if hasattr(fsdp, "register_fsdp_forward_method") else torch_overrides
+            if "score" not in vars(part := part_of(self.twins.model, name)):
+                source.register_fsdp_forward_method(part, "score")
+
+        def call(model, x):
+            output = WAYS[how](part_of(model, name), x)
+            if model is self.twins.model and output.dtype not in self._dtypes:
+                self._dtypes.append(output.dtype)
+            return output
+
+        return name, call
+
+    def _has_methods(self, name):
+        return self._can_run(name) and isinstance(part_of(self.twins.twin, name), Node)
+
+    def _all_trainable(self):
+        return all(param.requires_grad for param in self.twins.twin.parameters())
+
+    def _awaiting_prefetch(self):
+        """Count the finished forwards that torch has on its lists for the next backward."""
+        model = self.twins.model
+        orders = [
+            *(
+                unit._exec_order_data.handles_post_forward_order
+                for unit in FSDP.fsdp_modules(model)
+            ),
+            *(getattr(group.comm_ctx, "post_forward_order", []) for group in fsdp2_groups(model)),
+        ]
+        return max(map(len, orders))
 
     def _name(self, index, condition=None):
         names = [

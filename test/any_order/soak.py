@@ -5,6 +5,7 @@ import itertools
 import time
 
 from any_order.machine import Ranks, explore
+from any_order.stock import become_stock
 
 import harness  # noqa: F401  (sets up the target before torch is imported)
 
@@ -19,15 +20,20 @@ def main():
     arguments = parser.parse_args()
     seeds = itertools.count(arguments.seed)
     for world_size, share in SHARES.items():
-        start, ranks = time.monotonic(), Ranks(world_size)
+        start, compared = time.monotonic(), 0
+        ranks, stock = Ranks(world_size), Ranks(world_size, become_stock)
         while ranks.programs < arguments.programs * share:
             seed = next(seeds)
             print(f"seed {seed}, after {ranks.programs} programs", end="\r", flush=True)
-            with ranks:  # new processes: the models that stock FSDP1 leaks would slow them down
-                explore(ranks, BATCH, seed)
+            with (
+                ranks,
+                stock,
+            ):  # new processes: the models that stock FSDP1 leaks would slow them down
+                compared += explore(ranks, BATCH, seed, stock)
         minutes = (time.monotonic() - start) / 60
         print(
             f"{world_size} ranks: {ranks.programs} programs, {ranks.actions} actions, "
+            f"{compared} compared with stock, "
             f"no failure ({minutes:.1f} min)",
             flush=True,
         )

@@ -2,27 +2,32 @@
 
 import pytest
 from any_order.machine import Ranks, explore
+from any_order.stock import DELIBERATE, become_stock
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import _runtime_utils
 
-import torch_overrides
 from harness.case import needs
+from harness.processes import ROOT
+from torch_overrides import _stale_weights
+from torch_overrides.fsdp1 import entry, storage
+from torch_overrides.fsdp2 import units
 
 pytestmark = pytest.mark.standalone
 
 
 def test_any_order():
-    with Ranks(2) as ranks:
-        explore(ranks, programs=100, random_seed=0)
-    assert ranks.programs >= 100
+    with Ranks(2) as ranks, Ranks(2, become_stock) as stock:
+        compared = explore(ranks, programs=100, random_seed=0, stock=stock)
+    assert ranks.programs >= 100 and compared >= 200
 
 
-def stock():
-    torch_overrides.revert()
+def test_each_deliberate_difference_from_stock_is_in_the_manual():
+    limits = (ROOT / "docs/limits.md").read_text()
+    assert [words for words in DELIBERATE if words not in limits] == []
 
 
 def clear_the_childrens_flags():
-    stock()
+    become_stock()
     share = _runtime_utils._share_state_and_init_handle_attrs
 
     def clear_then_share(root, module):
@@ -34,7 +39,7 @@ def clear_the_childrens_flags():
 
 
 def initialise_straight_after_wrapping():
-    stock()
+    become_stock()
     construct = FSDP.__init__
 
     def construct_and_initialise(self, *args, **kwargs):
@@ -48,16 +53,58 @@ def initialise_straight_after_wrapping():
 
 @needs("stock_fsdp1")
 @pytest.mark.parametrize(
-    "prepare", [stock, clear_the_childrens_flags, initialise_straight_after_wrapping]
+    "prepare", [become_stock, clear_the_childrens_flags, initialise_straight_after_wrapping]
 )
 def test_it_catches(prepare):
     with Ranks(2, prepare) as ranks, pytest.raises(AssertionError) as caught:
-        explore(ranks, programs=200, random_seed=0, torch_calls_only=True, shrink=False)
+        explore(ranks, programs=200, random_seed=0, apis=[1], torch_calls_only=True, shrink=False)
     assert not str(caught.value).startswith("build")
 
 
 def test_torch_calls_alone_pass_with_the_overrides():
     """So the failures above come from the missing fix."""
     with Ranks(2) as ranks:
-        explore(ranks, programs=40, random_seed=0, torch_calls_only=True, shrink=False)
+        explore(ranks, programs=40, random_seed=0, apis=[1], torch_calls_only=True, shrink=False)
     assert ranks.actions > 40
+
+
+def without_erasing_fsdp1():
+    storage.Footprint.erase = lambda self: None
+
+
+def without_erasing_fsdp2():
+    units.Footprint.erase = lambda self: None
+
+
+def without_root_duties():
+    entry.root_duties = lambda unit, args, kwargs, **_: (args, kwargs)
+
+
+def without_the_entrys_input_cast():
+    duties = entry.root_duties
+
+    def duties_but_no_cast(unit, args, kwargs, **options):
+        duties(unit, args, kwargs, **options)
+        return args, kwargs
+
+    entry.root_duties = duties_but_no_cast
+
+
+def without_noticing_stale_weights():
+    _stale_weights._drop_copy_of = lambda tensor: None
+
+
+@needs("stock_fsdp1")
+@pytest.mark.parametrize(
+    ("prepare", "api", "symptom"),
+    [
+        (without_erasing_fsdp1, 1, "would prefetch"),
+        pytest.param(without_erasing_fsdp2, 2, "would prefetch", marks=needs("stock_fsdp2")),
+        (without_root_duties, 1, "same dtype|differs from the twin's"),
+        (without_the_entrys_input_cast, 1, "same dtype"),
+        (without_noticing_stale_weights, 1, "differs from the twin's"),
+    ],
+)
+def test_it_misses_no_piece_of_ours(prepare, api, symptom):
+    with Ranks(2, prepare) as ranks, pytest.raises(AssertionError, match=symptom):
+        explore(ranks, programs=200, random_seed=0, apis=[api], shrink=False)

@@ -12,7 +12,8 @@ from torch.testing._internal.common_utils import (
 
 import torch_overrides
 from harness import TARGET
-from harness.case import RankTest, apis, control
+from harness.case import RankTest, apis, control, needs, standalone
+from harness.models import Net, rootless
 from harness.twins import Twins, through
 
 
@@ -71,6 +72,21 @@ class TestLateActivation(RankTest):
             original(unit, unit)
             self.assertEqual(unit._is_root, unit is twins.model)
         twins.train()
+
+    @standalone
+    @needs("fsdp2")
+    def test_fsdp2_is_served_when_fsdp1_does_not_fit(self):
+        torch_overrides.revert()
+        del _runtime_utils._reshard, _runtime_utils.FlatParamHandle.init_flat_param_attributes
+        with self.assertWarnsRegex(UserWarning, "left these overrides off: fsdp1"):
+            activate()
+        twins = Twins(2, sharder=rootless)
+        with torch_overrides.no_sync(twins.model):
+            twins.backward()
+        twins.train()
+        Twins(2).infer(lambda model, x: model.generate(x))
+        with self.assertRaisesRegex(RuntimeError, "make_root needs the override fsdp1_root"):
+            rootless(Net())
 
     @control
     @parametrize("api", apis())

@@ -37,7 +37,9 @@ class TestPartThatHoldsAUnit(RankTest):
             state = dcp.get_model_state_dict(twins.model.branch)
             self.assertEqual(len({type(value) for value in state.values()}), 1)
             assert_same_state(state, twins.twin.branch.state_dict())
+            twins.train()
             dcp.set_model_state_dict(twins.model.branch, state)
+            twins.twin.branch.load_state_dict(Twins().twin.branch.state_dict())
             twins.train()
 
     def test_rank0_only(self):

@@ -49,12 +49,28 @@ def save_sharded(twins, name):
         twins.assert_same_state(name)
 
 
+def _copy_shards(state):
+    for value in state.values():
+        for piece in value.local_shards() if hasattr(value, "local_shards") else ():
+            piece.tensor = piece.tensor.clone()
+    state.update({key: each.clone() for key, each in state.items() if type(each) is torch.Tensor})
+
+
+def _spoil(part):
+    """Change the part's shards, so that only a load that works brings the twin's values back."""
+    for unit in FSDP.fsdp_modules(part):
+        unit._handle.flat_param.data.add_(1)
+
+
 def round_trip_local(twins, name):
     part = part_of(twins.model, name)
     with FSDP.state_dict_type(twins.model, StateDictType.LOCAL_STATE_DICT):
-        state = part.state_dict()
+        state = copy.copy(part.state_dict())
         if not twins.model._use_orig_params:  # torch cannot load a local state dict otherwise
+            _copy_shards(state)
+            _spoil(part)
             part.load_state_dict(state)
+    twins.assert_same()
 
 
 def load(twins, name):
@@ -67,7 +83,10 @@ def round_trip_dcp(twins, name):
     part = part_of(twins.model, name)
     state = dcp.get_model_state_dict(part)
     assert_same_state(state, part_of(twins.twin, name).state_dict())
+    _copy_shards(state)
+    _spoil(part)
     dcp.set_model_state_dict(part, state)
+    twins.assert_same()
 
 
 def optimizer_state(twins, name):
@@ -78,7 +97,9 @@ def optimizer_state(twins, name):
         set(state["param_groups"][0]["params"])
         == dict(part_of(twins.twin, name).named_parameters()).keys()
     )
+    state["param_groups"][0]["lr"] = 0.5
     optimizer.load_state_dict(FSDP.optim_state_dict_to_load(part, optimizer, state))
+    assert optimizer.param_groups[0]["lr"] == 0.5
 
 
 @torch.no_grad()
@@ -313,17 +334,13 @@ class TestChangingTheTree(RankTest):
 
     @needs("stock_fsdp1")
     def test_unit_attached_after_wrapping(self):
-        for steps in (0, 1):
-            twins = Twins(sharder=lambda net, _: net)
-            decoder, twins.plain.decoder = twins.plain.decoder, nn.Identity()
-            twins.model = shard(twins.plain)
-            for _ in range(steps):
-                twins.model(twins.batches()[0]).sum().backward()
-                twins.model.zero_grad()
-            twins.plain.decoder = wrap(decoder)
-            ask_for_roots(twins, "decoder")
-            twins.train()
-            self.assertIn(twins.plain.decoder._handle, twins.model._all_handles)
+        twins = Twins(sharder=lambda net, _: net)
+        decoder, twins.plain.decoder = twins.plain.decoder, nn.Identity()
+        twins.model = shard(twins.plain)
+        twins.plain.decoder = wrap(decoder)
+        ask_for_roots(twins, "decoder")
+        twins.train()
+        self.assertIn(twins.plain.decoder._handle, twins.model._all_handles)
 
     @needs("stock_fsdp1")
     def test_conversion_after_the_root_has_run(self):

@@ -26,7 +26,7 @@ class TestFullyShard(RankTest):
                 twins = Twins(2, sharder=with_grouped_ends, **config)
                 for _ in range(2):
                     getattr(twins, first)(through(name))
-                    twins.assert_idle()
+                    twins.assert_freed_as_set()
                     twins.train(steps=1)
                 twins.train(lambda model, x: through(name)(model, x) + model(x))
                 twins.train(lambda model, x: model(x) + through(name)(model, x))
@@ -62,7 +62,7 @@ class TestFullyShard(RankTest):
         for _ in range(2):
             twins.train(through("encoder.1"))
             twins.infer(through("encoder.0"))
-            twins.assert_idle()
+            twins.assert_freed_as_set()
             twins.train()
 
     def test_initialisation_that_raises_is_repeated(self):
@@ -99,6 +99,19 @@ class TestFullyShard(RankTest):
         wrap(list(model), 2)
         with self.assertRaisesRegex(RuntimeError, "requires a single root module"):
             model(Twins(2).batches())
+
+
+@needs("fsdp2")
+class TestFourRanks(RankTest):
+    @property
+    def world_size(self):
+        return 4
+
+    def test_an_optimizer_built_after_resharding_to_a_smaller_mesh(self):
+        twins = Twins(2, reshard_after_forward=2)
+        twins.infer()
+        twins.renew_optimizers()
+        twins.train()
 
 
 if __name__ == "__main__":

@@ -19,6 +19,8 @@ from .vendor import load_common_fsdp
 common_fsdp = load_common_fsdp()
 
 control = pytest.mark.control
+fault = pytest.mark.fault
+standalone = pytest.mark.standalone
 patch = pytest.mark.patch
 needs = pytest.mark.needs
 

@@ -23,6 +23,10 @@ FEATURES = {
     and not hasattr(fsdp._fully_shard._fsdp_state.FSDPState, "_adopt"),
     "fsdp2_ignored_params": _fully_shard is not None
     and "ignored_params" in inspect.signature(_fully_shard).parameters,
+    "fsdp2_recomputes_with_casts": _fully_shard is not None
+    and hasattr(fsdp._fully_shard._fsdp_state.FSDPState, "_cast_forward_inputs"),
+    "replicate": _fully_shard is not None
+    and hasattr(fsdp._fully_shard._fsdp_state.FSDPState, "_get_state_for_module"),
     # Older harnesses move their models to CUDA unconditionally.
     "parity_on_cpu": 'DEVICE_TYPE = "cpu"' in inspect.getsource(common_fsdp)
     or torch.cuda.device_count() > 1,

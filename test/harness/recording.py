@@ -4,6 +4,7 @@ import contextlib
 from unittest import mock
 
 import torch
+import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten
 
@@ -35,6 +36,21 @@ def collectives_of(action):
     with Collectives() as recorder:
         action()
     return recorder.log
+
+
+def collectives_so_far():
+    """The default group's own count, which unlike ``Collectives`` slows nothing down."""
+    return dist.group.WORLD._get_sequence_number_for_group()
+
+
+def meetings_of(action):
+    """Count the times that ``action`` waits for other ranks on the store."""
+    name = "_get_process_group_store"
+    with mock.patch.object(
+        dist.distributed_c10d, name, wraps=getattr(dist.distributed_c10d, name)
+    ) as spy:
+        action()
+    return spy.call_count
 
 
 @contextlib.contextmanager

@@ -23,9 +23,7 @@ def whole(value):
     if not hasattr(type(value), "local_shards"):
         return value
     mine = [(each.metadata.shard_offsets[0], each.tensor.cpu()) for each in value.local_shards()]
-    everyone = [None] * dist.get_world_size()
-    dist.all_gather_object(everyone, mine)
-    pieces = sorted(itertools.chain(*everyone), key=lambda piece: piece[0])
+    pieces = sorted(itertools.chain(*from_every_rank(mine)), key=lambda piece: piece[0])
     return torch.cat([tensor for _, tensor in pieces]).to(device())
 
 
@@ -54,6 +52,22 @@ def fsdp2_groups(model):
         )
 
 
+def gathered_units(model):
+    """Say for each FSDP1 handle and FSDP2 group whether it holds its whole weights."""
+    flat_params = [unit._handle.flat_param for unit in FSDP.fsdp_modules(model) if unit._handle]
+    buffers = [getattr(each, "_full_param_padded", torch.empty(0)) for each in flat_params]
+    return [
+        *(buffer.untyped_storage().size() > 0 for buffer in buffers),
+        *(group.is_unsharded for group in fsdp2_groups(model)),
+    ]
+
+
+def from_every_rank(value):
+    everyone = [None] * dist.get_world_size()
+    dist.all_gather_object(everyone, value)
+    return everyone
+
+
 class Twins:
     def __init__(self, api=1, net=Net, sharder=shard, tolerance=1e-5, momentum=0.0, **options):
         torch.manual_seed(0)
@@ -75,9 +89,11 @@ class Twins:
             self.renew_optimizers()
         return self._optimizers
 
-    def renew_optimizers(self):
+    def renew_optimizers(self, name=""):
         self._optimizers = [
-            torch.optim.SGD(each.parameters(), lr=0.1, momentum=self.momentum, foreach=False)
+            torch.optim.SGD(
+                part_of(each, name).parameters(), lr=0.1, momentum=self.momentum, foreach=False
+            )
             for each in self
         ]
 
@@ -121,17 +137,31 @@ class Twins:
     def infer(self, call=None):
         call, x = call or through(), self.batches()[dist.get_rank()]
         with torch.no_grad():
-            self._assert_close(call(self.model, x), call(self.twin, x), "output")
+            output = call(self.model, x)
+            self._assert_close(output, call(self.twin, x), "output")
+        return output
 
     def assert_same_state(self, name=""):
         assert_same_state(*(part_of(each, name).state_dict() for each in self), self.tolerance)
 
     def assert_same(self, gradients=True):
         """Check this rank's share of every weight and gradient against the twin's."""
+        flattened = {
+            info.module
+            for unit in FSDP.fsdp_modules(self.model)
+            if unit._handle is not None
+            for info in unit._handle.flat_param._param_infos
+        }
         for module, name, value, gradient, share in self._shares():
             wanted = getattr(self._twin_of[module], name)
             self._assert_close(value, share(wanted.detach()), f"{type(module).__name__}.{name}")
             if gradients:
+                # A flat parameter has one gradient for all of its weights, used or not.
+                may_be_zero = wanted.grad is None and module in flattened
+                assert (gradient is None) == (wanted.grad is None) or may_be_zero, (
+                    f"gradient of {type(module).__name__}.{name} differs from the twin's: "
+                    f"{gradient} against {wanted.grad}"
+                )
                 self._assert_close(
                     torch.zeros_like(value) if gradient is None else gradient,
                     share(torch.zeros_like(wanted) if wanted.grad is None else wanted.grad),
@@ -157,6 +187,18 @@ class Twins:
             assert group._training_state.name == "IDLE", group._training_state
             assert group._all_gather_result is None
             assert not resharded or group.is_sharded, "a unit is still gathered"
+
+    def assert_freed_as_set(self):
+        """After a forward, only a root, or a unit that was told to, still holds its weights."""
+        self.assert_idle(resharded=False)
+        for outer in FSDP.fsdp_modules(self.model):
+            for unit in FSDP.fsdp_modules(outer)[1:]:
+                is_adopted = unit._exec_order_data is outer._exec_order_data
+                if is_adopted and unit._handle and unit.sharding_strategy.name == "FULL_SHARD":
+                    assert not gathered_units(unit)[0], "a unit is still gathered"
+        for group in fsdp2_groups(self.model):
+            keeps = group.post_forward_mesh_info is None or len(group.modules) > 1
+            assert keeps or not group.is_unsharded, "a unit is still gathered"
 
     def _assert_close(self, got, wanted, what):
         got = got.detach().to(wanted.dtype)

@@ -77,7 +77,7 @@ class TestGenerate(RankTest):
         twins = Twins(api, lambda: tiny(kind), shard_layers, tolerance=1e-4)
         for _ in range(2):
             twins.infer(generated)
-            twins.assert_idle()
+            twins.assert_freed_as_set()
             twins.train(logits, steps=1)
         if kind == "lora":
             twins.infer(lambda model, x: generated(model.get_base_model(), x))

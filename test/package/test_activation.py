@@ -1,5 +1,6 @@
 """Import orders, apply and revert, the switch, and torches that do not fit."""
 
+import functools
 import inspect
 import json
 import sys
@@ -74,9 +75,16 @@ def test_dynamo_imported_before_fsdp_skips_our_wrappers_and_traces_state_dict():
         from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
         layer, x = torch.nn.Linear(2, 2), torch.ones(2)
+        torch_overrides.revert()
+        explained = torch._dynamo.explain(lambda module: module.state_dict()["weight"] * 2)(layer)
+        traces_state_dict = not explained.break_reasons and explained.graph_count == 1
+        torch_overrides.apply()
         wrap = lambda module: FSDP(module, device_id=x.device, use_orig_params=True)
         model = wrap(torch.nn.Sequential(wrap(torch.nn.Linear(2, 2)), torch.nn.Linear(2, 2)))
         torch.compile(model, backend="eager")(x).sum().backward()
+        weight_of = lambda module: module.state_dict()["weight"] * 2
+        doubled = torch.compile(weight_of, backend="eager", fullgraph=traces_state_dict)(layer)
+        assert torch.equal(doubled, layer.weight * 2)
         rules = getattr(torch._dynamo, "skipfiles", None) or torch._dynamo.trace_rules
         assert any(path.endswith("fsdp1/entry.py") for path in rules.SKIP_DIRS)
         assert not any("part_state" in path for path in rules.SKIP_DIRS)
@@ -200,3 +208,53 @@ def test_check_fails_while_a_fault_remains(monkeypatch, capsys):
     monkeypatch.setattr(_check, "_run_ranks", lambda patched: stock)
     assert _check.check() == 1
     assert "ok" not in stock[0].values() and "faults remain" in capsys.readouterr().out
+
+
+def apply_with(monkeypatch, **variables):
+    torch_overrides.revert()
+    for name, value in variables.items():
+        monkeypatch.setenv(f"TORCH_OVERRIDES_{name}", value)
+    torch_overrides.apply(strict=True)
+    monkeypatch.undo()
+
+
+def test_disabling_takes_along_what_needs_it(monkeypatch):
+    apply_with(monkeypatch, DISABLE=" Generate,FSDP1_entry ,")
+    found = torch_overrides.status()
+    for name in ("generate", "fsdp1_entry", "fsdp1_root", "fsdp1_summon", "lightning.fabric"):
+        assert found[name].state == "off" and "TORCH_OVERRIDES_DISABLE" in found[name].reason
+    assert "needs fsdp1_entry" in found["fsdp1_root"].reason
+    assert found["fsdp1_part_state"].active and found["stale_weights"].active
+
+
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [
+        ({"DISABLE": "generat"}, "'generat'.*fsdp1_root.*generate"),
+        *(({"TIMEOUT": value}, "not a positive number") for value in ("0", "-1", "soon", "nan")),
+    ],
+)
+def test_an_unclear_setting_warns(monkeypatch, variables, message):
+    with pytest.warns(UserWarning, match=message):
+        apply_with(monkeypatch, **variables)
+    assert states()["generate"] == "active"
+
+
+def test_revert_leaves_a_later_librarys_wrapper_and_ours_goes_quiet():
+    ours, calls = torch.nn.Module.state_dict, []
+
+    @functools.wraps(ours)
+    def theirs(*args, **kwargs):
+        return ours(*args, **kwargs)
+
+    stock = inspect.unwrap(ours)
+    torch.nn.Module.state_dict = theirs
+    try:
+        torch_overrides.revert()
+        assert torch.nn.Module.state_dict is theirs
+        sys.setprofile(lambda frame, *_: calls.append(frame.f_code.co_filename))
+        keys = list(torch.nn.Linear(1, 1).state_dict())
+        sys.setprofile(None)
+        assert keys == ["weight", "bias"] and not any("part_state" in each for each in calls)
+    finally:
+        torch.nn.Module.state_dict = stock

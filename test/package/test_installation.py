@@ -64,6 +64,14 @@ def test_status_and_the_switch(kind, sources, tmp_path):
     assert "not understood" in unclear.stderr and unclear.stdout.startswith("False")
 
 
+def test_the_switch_when_wrapt_is_in_a_later_site_directory(sources, tmp_path):
+    options = install(sources["wheel"], tmp_path)
+    (borrowed,) = tmp_path.glob("env/lib/python*/site-packages/borrowed.pth")
+    borrowed.rename(borrowed.with_name("zzz_after_ours.pth"))
+    done = run_code(IS_IMPORTED, TORCH_OVERRIDES="1", **options)
+    assert (done.stdout.split(), done.stderr) == (["True", "False"], "")
+
+
 def test_check_from_the_wheel(sources, tmp_path):
     table = run("-m", "torch_overrides", "check", **install(sources["wheel"], tmp_path)).stdout
     assert (

@@ -1,5 +1,6 @@
 """make_root: a plain module as the root of its units."""
 
+import copy
 import dataclasses
 import itertools
 
@@ -16,7 +17,7 @@ from torch.testing._internal.common_utils import (
 )
 from torch.utils.checkpoint import checkpoint
 
-from harness.case import RankTest, apis, device, needs
+from harness.case import RankTest, apis, device, needs, standalone
 from harness.models import (
     CONFIGS,
     WIDTH,
@@ -24,14 +25,16 @@ from harness.models import (
     Leaf,
     Net,
     low_precision,
+    part_of,
     rootless,
     wide_net,
     wrap,
     wrap_blocks,
 )
-from harness.recording import Collectives, collectives_of
-from harness.twins import Twins, through
+from harness.recording import collectives_of
+from harness.twins import Twins, from_every_rank, through
 from torch_overrides import clip_grad_norm_, make_root, no_sync, revert
+from torch_overrides._hierarchy import FSDP1_UNITS, FSDP2_UNITS
 from torch_overrides.rootless import reducer
 
 
@@ -129,14 +132,41 @@ class TestMakeRoot(RankTest):
 
         Twins(api, sharder=rootless).train(call)
 
-    def test_buckets_are_sent_while_backward_runs(self):
-        reducer.BUCKET_BYTES = dist._DEFAULT_FIRST_BUCKET_BYTES = 64
+    def test_every_rank_sends_its_buckets_after_fsdps_collectives(self):
+        reducer.BUCKET_BYTES = 64
         twins = Twins(sharder=rootless)
-        loss, _ = twins.losses()
-        with Collectives() as recorder:
-            loss.backward()
-        kinds = [kind for kind, _ in recorder.log]
-        self.assertEqual(kinds[: kinds.index("reduce_scatter")].count("allreduce"), 2)
+        entry = twins.model.score if self.rank == 0 else twins.model.encoder
+        loss = entry(twins.batches()[self.rank]).sum()
+        first, second = from_every_rank([kind for kind, _ in collectives_of(loss.backward)])
+        self.assertEqual(first, second)
+        self.assertGreater(first.count("allreduce"), 1)
+        self.assertEqual(set(first[first.index("allreduce") :]), {"allreduce"})
+
+    @parametrize("api", apis())
+    def test_a_reentrant_checkpoint_on_one_rank(self, api):
+        def call(model, x, rank):
+            hidden = model.decoder(model.branch(x))
+            return checkpoint(model.head, hidden, use_reentrant=True) if rank == 0 else hidden
+
+        twins = Twins(api, sharder=rootless)
+        for _ in range(2):
+            batches = twins.batches()
+            call(twins.model, batches[self.rank], self.rank).mean().backward()
+            (sum(call(twins.twin, x, at).mean() for at, x in enumerate(batches)) / 2).backward()
+            twins.assert_same()
+            twins.step()
+
+    def test_buffers_of_any_dtype_are_broadcast(self):
+        model = wrap_blocks(Net().to(device()))
+        names = [
+            name for name in ("int16", "uint16", "float8_e4m3fn", "bool") if hasattr(torch, name)
+        ]
+        for name in names:
+            values = torch.full((2, 3), 1 - self.rank, device=device()).to(getattr(torch, name))
+            model.register_buffer(f"as_{name}", values.t())
+        make_root(model)
+        for name in names:
+            self.assertEqual(getattr(model, f"as_{name}").float().sum().item(), 6)
 
     def test_ranks_repeat_a_checkpoint_unequally(self):
         model = rootless(Net().to(device()))
@@ -164,16 +194,32 @@ class TestMakeRoot(RankTest):
         twins.train(lambda model, x: model(x).value)
         self.assertIs(twins.model(twins.batches()), twins.model.last)
 
-    def test_a_module_added_later(self):
-        twins = Twins(sharder=rootless)
-        twins.model.head = Leaf().to(device())
-        with self.our_warnings() as warned:
-            twins.losses()
-            make_root(twins.model)
-            twins.losses()
-        self.assertEqual(
-            [message.split(" after")[0] for message in warned], ["head.weight was added to Net"]
-        )
+    @standalone
+    def test_what_is_added_later_warns_until_make_root_is_repeated(self):
+        changes = [
+            ("", "head", Leaf(), "head.weight"),
+            (
+                "head",
+                "weight",
+                nn.Parameter(torch.ones(WIDTH, WIDTH, device=device())),
+                "head.weight",
+            ),
+            ("", "scale", nn.Parameter(torch.ones(WIDTH, device=device())), "scale"),
+        ]
+        for (holder, attribute, value, name), entry in itertools.product(changes, ("", "decoder")):
+            model = rootless(Net().to(device()))
+            setattr(part_of(model, holder), attribute, copy.deepcopy(value.to(device())))
+            new = model.get_parameter(name)
+            new.data.add_(self.rank)
+            x = torch.full((WIDTH,), self.rank + 1.0, device=device())
+            with self.our_warnings() as warned:
+                part_of(model, entry)(x)
+                make_root(model)
+                (model(x) * getattr(model, "scale", 1)).square().sum().backward()
+            self.assertEqual(
+                [each.split(" after")[0] for each in warned], [f"{name} was added to Net"]
+            )
+            self.assertEqual(*from_every_rank((new.data.cpu(), new.grad.cpu())))
 
     @parametrize("api", apis())
     def test_revert_undoes_it(self, api):
@@ -181,6 +227,7 @@ class TestMakeRoot(RankTest):
         twins.train()
         with self.assertWarnsRegex(UserWarning, "no longer synchronised"):
             revert()
+        self.assertEqual(FSDP1_UNITS._listeners + FSDP2_UNITS._listeners, [])
         twins.train(through("encoder"))
 
     def test_sparse_gradients(self):

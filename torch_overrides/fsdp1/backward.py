@@ -7,7 +7,6 @@ generator does while its discriminator trains.
 from __future__ import annotations
 
 import functools
-import warnings
 import weakref
 from typing import Any
 
@@ -19,8 +18,8 @@ from torch.distributed.fsdp._common_utils import HandleTrainingState, TrainingSt
 
 from .._patching import Function, Patcher, require
 from .._torch_helpers import in_backward
-from .passes import PASSES, Passes, passes_of
-from .roles import ROLE, Unit, acting_as_root, handles_of, role_of, subtree
+from .passes import Passes, passes_of
+from .roles import PASSES, ROLE, Unit, acting_as_root, handles_of, role_of, subtree
 from .storage import HOOK_STATE, disarm, make_idle
 
 # Units whose gradient from no_sync() is not reduced yet, in an order that all ranks share.
@@ -63,15 +62,12 @@ def install(patcher: Patcher) -> None:
     )
 
 
-def discard_failed_backward(passes: Passes) -> None:
+def settle(member: Unit) -> None:
     """Make units idle whose backward raised, and so never reached its callback."""
-    if not passes.covered:
+    passes = passes_of(member)
+    if not passes.covered or in_backward():
         return
-    warnings.warn(
-        f"The last backward through {type(passes.joined[0].module).__name__} did not finish, so "
-        "its gradients are dropped, with any accumulated before it. Repeat the whole step.",
-        stacklevel=2,
-    )
+    passes.failed_backward = type(passes.joined[0].module).__name__
     for unit in passes.covered:
         handle = unit._handle
         make_idle(unit)
@@ -87,11 +83,13 @@ def discard_failed_backward(passes: Passes) -> None:
 def _settling_before_adoption(original: Function) -> Function:
     def _share_state_and_init_handle_attrs(root_state: Unit, root_module: Any) -> None:
         # Adoption replaces a part's passes, and with them the only trace of a failed backward.
-        if not in_backward():
-            for unit in root_state._all_fsdp_states:
-                if passes := unit._exec_order_data.__dict__.get(PASSES):
-                    discard_failed_backward(passes)
+        failed = None
+        for unit in root_state._all_fsdp_states:
+            if PASSES in unit._exec_order_data.__dict__:
+                settle(unit)
+                failed = failed or passes_of(unit).failed_backward
         original(root_state, root_module)
+        passes_of(root_state).failed_backward = failed
 
     return _share_state_and_init_handle_attrs
 

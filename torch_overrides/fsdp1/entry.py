@@ -10,11 +10,17 @@ from torch.distributed.fsdp import _runtime_utils
 from torch.distributed.fsdp._common_utils import HandleTrainingState, TrainingState
 
 from .._patching import Function, Patcher, require
-from .._torch_helpers import expects_backward, in_backward, split_off_tensors, tensors_in
+from .._torch_helpers import (
+    expects_backward,
+    in_backward,
+    split_off_tensors,
+    tensors_in,
+    warn_of_failed_backward,
+)
 from . import backward
-from .passes import PASSES, Passes, passes_of
-from .roles import Unit, acting_as_root, role_of, subtree
-from .storage import Footprint, disarm, is_armed, make_idle
+from .passes import Passes, passes_of
+from .roles import PASSES, Unit, acting_as_root, role_of, subtree
+from .storage import Footprint, is_armed, make_idle, must_gather, reshards_after_forward
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -60,9 +66,12 @@ def _entering(original: Function) -> Function:
 
 
 def _enter(forward: Function, unit: Unit, args: Args, kwargs: Kwargs) -> Any:
-    backward.discard_failed_backward(passes_of(unit))
+    backward.settle(unit)
     _runtime_utils._lazy_init(unit, unit)
     passes, role, units = passes_of(unit), role_of(unit), subtree(unit)
+    if (failed := passes.failed_backward) is not None:
+        passes.failed_backward = None
+        warn_of_failed_backward(failed)
     is_part = role.was_nested or not unit._is_root
     if not role.entered:
         role.entered = True
@@ -78,7 +87,8 @@ def _enter(forward: Function, unit: Unit, args: Args, kwargs: Kwargs) -> Any:
                 role_of(member).reused = True
     footprint = Footprint(units) if is_part else None
     passes.in_forward = True
-    passes.keeps_weights = unit if not is_part or role.leads is not None else None
+    passes.keeps_weights = unit if not is_part or role.leads else None
+    finished_before = len(unit._exec_order_data.handles_post_forward_order)
     try:
         if not unit._is_root:
             inputs = tensors_in((args, kwargs))
@@ -88,8 +98,10 @@ def _enter(forward: Function, unit: Unit, args: Args, kwargs: Kwargs) -> Any:
             args, kwargs = root_duties(unit, args, kwargs)
         output = forward(unit, *args, **kwargs)
     except BaseException:
-        _abandon(units)
-        if footprint is not None:
+        _finish_interrupted(units, finished_before)
+        if torch.is_grad_enabled():
+            passes.awaiting[unit] = is_part
+        elif footprint is not None:
             footprint.erase()
         raise
     finally:
@@ -156,13 +168,21 @@ def _drop_unused_prefetches(units: list[Unit]) -> None:
         if handle is not None:
             handle._needs_pre_forward_unshard = False
             if handle._prefetched and handle._training_state is HandleTrainingState.IDLE:
-                make_idle(unit)
+                make_idle(unit, free=reshards_after_forward(handle))
 
 
-def _abandon(units: list[Unit]) -> None:
-    """Undo a forward that raised. An earlier forward's backward sets itself up again."""
-    for unit in units:
+def _finish_interrupted(units: list[Unit], finished_before: int) -> None:
+    """End a forward that raised as it ends on the ranks where it did not.
+
+    If the forward has freed nothing so far, this rank can repeat it alone, as on stock torch. Then
+    nothing is freed now either.
+    """
+    finished = units[0]._exec_order_data.handles_post_forward_order[finished_before:]
+    repeatable = not any(handle.needs_unshard() for handle in finished)
+    for unit in reversed(units):
         if unit.training_state is TrainingState.FORWARD_BACKWARD:
-            make_idle(unit)
-        if unit._handle is not None:
-            disarm(unit._handle)
+            keeps = repeatable or must_gather(unit)
+            reshard = None if keeps else _runtime_utils._post_forward_reshard
+            output = torch.empty(0, requires_grad=True)  # so that all ranks prefetch alike
+            _runtime_utils._post_forward(unit, unit._handle, reshard, unit, None, output)
+            make_idle(unit, free=False)

@@ -6,6 +6,7 @@ becoming a root. An enclosing unit later adopts whatever it finds.
 
 from __future__ import annotations
 
+import weakref
 from typing import Any
 
 import torch
@@ -16,9 +17,11 @@ from torch.distributed.fsdp._common_utils import TrainingState
 
 from .._hierarchy import FSDP1_UNITS as UNITS
 from .._patching import Function, Patcher, require
+from .._torch_helpers import in_backward
 from . import root_only_calls
-from .passes import PASSES
-from .roles import ROLE, Unit, acting_as_root, handles_of, role_of, subtree
+from .backward import settle
+from .passes import passes_of
+from .roles import PASSES, ROLE, Unit, acting_as_root, handles_of, is_nested, role_of, subtree
 from .storage import storage_is_current
 
 
@@ -62,10 +65,13 @@ def _initialising_by_structure(original: Function) -> Function:
         if state._is_root is not None:
             shared = state._exec_order_data.__dict__
             if PASSES in shared and (shared[PASSES].in_forward or shared[PASSES].covered):
-                return None  # the entry unit has checked the whole subtree
+                if shared[PASSES].in_forward or in_backward():
+                    return None  # the entry unit has checked the whole subtree
+                settle(state)
         if not isinstance(state, FSDP):  # the composable FSDP1 of torch 2.5 and earlier
             return original(state, root_module)
-        if _is_initialised(state) and _refresh(state):
+        if _is_initialised(state):
+            _refresh(state)
             return None
         state._is_root = None
         if state._exec_order_data.process_group is not None:
@@ -101,17 +107,19 @@ def _adopt(leader: Unit, module: nn.Module, share_state: Function) -> None:
     for unit in units[1:]:
         _set_nested(unit, True)
         unit.__dict__["_is_root"] = False
-        role_of(unit).leads = None
+        role_of(unit).leads = False
+        role_of(unit).listed_at = -1
     try:
         share_state(leader, module)
     except BaseException:
         _mark_uninitialised(leader)
         raise
-    _set_nested(leader, bool(UNITS.parents(leader)))
+    _set_nested(leader, is_nested(leader))
     role = role_of(leader)
     leader._is_root = not role.nested
-    role.leads = list(units)
+    role.leads = True
     role.listed_at = UNITS.epoch
+    passes_of(leader).members = weakref.WeakSet(units)
     for unit in units:
         role_of(unit).checked_at = UNITS.epoch
 
@@ -138,15 +146,13 @@ def _is_initialised(unit: Unit) -> bool:
     return unit._is_root is not None and "_unshard_stream" in unit.__dict__
 
 
-def _refresh(unit: Unit) -> bool:
-    """Catch up with changes to the tree. Returns False if ``unit`` must initialise again."""
-    _set_nested(unit, bool(UNITS.parents(unit)))
+def _refresh(unit: Unit) -> None:
+    """Catch up with changes to the tree."""
+    _set_nested(unit, is_nested(unit))
     role = role_of(unit)
     if role.checked_at == UNITS.epoch or unit.training_state is not TrainingState.IDLE:
-        return True
+        return
     units = subtree(unit)
-    if role.leads is not None and role.leads != units:
-        return False
     outdated = [
         handle
         for handle in handles_of(units)
@@ -162,7 +168,6 @@ def _refresh(unit: Unit) -> bool:
             buffers, dtypes = _runtime_utils._get_buffers_and_dtypes_for_computation(unit, unit)
         _runtime_utils._cast_buffers_to_dtype_and_device(buffers, dtypes, unit.compute_device)
     role.checked_at = UNITS.epoch
-    return True
 
 
 def _set_nested(unit: Unit, nested: bool) -> None:
@@ -194,12 +199,15 @@ def _mark_uninitialised(top: Unit) -> None:
 
 def _take_over(unit: Unit) -> None:
     """Describe a unit that stock torch initialised, perhaps only halfway, before we applied."""
-    if unit._is_root:
-        role = role_of(unit)
-        role.leads = [
-            each for each in subtree(unit) if each._exec_order_data is unit._exec_order_data
-        ]
-        role.entered = bool(unit._exec_order_data.handles_pre_forward_order)
+    if not unit._is_root:
+        return
+    members, order = unit.__dict__.get("_all_fsdp_states"), unit._exec_order_data
+    if members is None or any(each._exec_order_data is not order for each in members):
+        unit._is_root = None
+        return
+    passes_of(unit).members = weakref.WeakSet(members)
+    role = role_of(unit)
+    role.leads, role.entered = True, bool(order.handles_pre_forward_order)
 
 
 def _hand_back() -> None:

@@ -11,8 +11,9 @@ from torch.distributed.fsdp import _runtime_utils
 from torch.distributed.fsdp._common_utils import TrainingState
 
 from .._torch_helpers import in_backward, method_expects_backward
-from .roles import Unit, subtree
-from .storage import Footprint
+from .backward import settle
+from .roles import Unit, handles_of, subtree
+from .storage import Footprint, meet_ranks, must_gather, reshards_after_forward
 
 _WRAPPED = "_fsdp_wrapped_module"
 
@@ -48,12 +49,20 @@ def run_as_forward(unit: Unit, function: Callable[[list[Any]], Any], tensors: li
         unit.__dict__.pop(_WRAPPED, None)
 
 
-def run_and_release(unit: Unit, function: Callable[[list[Any]], Any], tensors: list[Any]) -> Any:
-    """As ``run_as_forward``, but free what it gathered unless a backward will follow."""
+def run_method(
+    unit: Unit, function: Callable[[list[Any]], Any], tensors: list[Any], caller: str, override: str
+) -> Any:
+    """As ``run_as_forward``, for a call that gathers nothing on stock torch."""
+    settle(unit)
     if unit.training_state is not TrainingState.IDLE or in_backward():
         return run_as_forward(unit, function, tensors)
     _runtime_utils._lazy_init(unit, unit)
-    footprint = Footprint(subtree(unit))
+    units = subtree(unit)
+    if must_gather(unit) or any(
+        must_gather(inner) and reshards_after_forward(inner._handle) for inner in units
+    ):
+        meet_ranks(unit, caller, override)
+    footprint = Footprint(units)
     output = None
     try:
         output = run_as_forward(unit, function, tensors)
@@ -61,6 +70,20 @@ def run_and_release(unit: Unit, function: Callable[[list[Any]], Any], tensors: l
     finally:
         if not method_expects_backward(output):
             footprint.erase()
+
+
+def works_as_it_is(unit: Unit) -> bool:
+    """Whether the unit's weights are whole and usable in full precision, outside its forward."""
+    handle = unit._handle
+    is_whole = unit.training_state is TrainingState.SUMMON_FULL_PARAMS or (
+        handle is not None
+        and not handle.uses_sharded_strategy
+        and handle._use_orig_params
+        and not torch.is_grad_enabled()
+    )
+    autocasts = torch.is_autocast_enabled() or torch.is_autocast_cpu_enabled()
+    inner = handles_of(FSDP.fsdp_modules(unit)[1:]) if is_whole and not autocasts else []
+    return is_whole and not any(each._uses_param_mixed_precision for each in inner)
 
 
 def _in_grad_mode(

@@ -18,12 +18,14 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from .._compile import is_compiling
 from .._hierarchy import FSDP1_UNITS as UNITS
+from .._hierarchy import path_of, walk
 from .._patching import Function, Patcher, require
 from .._torch_helpers import full_tensor
+from .backward import settle
 from .buffer_dtypes import inherit_original_dtypes, original_dtypes
 from .ownership import OuterWeight, outer_weights
 from .roles import Unit, handles_of
-from .storage import storage_is_current
+from .storage import meet_ranks, must_gather, storage_is_current
 
 Owned = list[tuple[Unit, list[OuterWeight]]]
 
@@ -114,7 +116,8 @@ def _applying_to_whole(original: Function) -> Function:
 
 @contextlib.contextmanager
 def outer_weights_gathered(part: nn.Module, writeback: bool, warn: bool = True) -> Iterator[Owned]:
-    owned = _gatherable(part, warn)
+    is_sharded = UNITS.reaches(part)
+    owned = _gatherable(part, warn) if is_sharded else []
     was_running, _call.running = _call.running, True
     try:
         with contextlib.ExitStack() as stack:
@@ -135,7 +138,7 @@ def outer_weights_gathered(part: nn.Module, writeback: bool, warn: bool = True) 
             yield owned
     except BaseException:
         # torch's hooks gather in one hook and release in another, which an error skips.
-        units: list[Unit] = FSDP.fsdp_modules(part)
+        units: list[Unit] = [unit for unit in walk(part) if unit in UNITS]
         for unit in units:
             while unit._unshard_params_ctx:
                 unit._unshard_params_ctx.popitem()[1].__exit__(None, None, None)
@@ -146,13 +149,21 @@ def outer_weights_gathered(part: nn.Module, writeback: bool, warn: bool = True) 
 
 def _gatherable(part: nn.Module, warn: bool) -> Owned:
     """Return the owners that can be gathered without turning a local call into a collective."""
+    found = outer_weights(part)
+    for owner, _ in found:
+        settle(owner)
     owned = [
         (owner, weights)
-        for owner, weights in outer_weights(part)
+        for owner, weights in found
         if owner._handle._training_state
         is HandleTrainingState.IDLE  # else its weights are in place
     ]
-    if not owned or _call.collective or _communicates(part):
+    if not owned or _call.collective:
+        return owned
+    if _communicates(part):
+        for owner, _ in owned:
+            if must_gather(owner):
+                meet_ranks(owner, f"Saving or loading {path_of(part)}", "fsdp1_part_state")
         return owned
     for owner, weights in owned:
         if warn and owner._handle.uses_sharded_strategy:

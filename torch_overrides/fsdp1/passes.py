@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import weakref
 
-from .roles import Unit
-
-PASSES = "_overrides_passes"
+from .roles import PASSES, Unit
 
 
 class Passes:
@@ -18,6 +16,10 @@ class Passes:
         """The entry unit, if it keeps its gathered weights for backward as a root does."""
         self.awaiting: weakref.WeakKeyDictionary[Unit, bool] = weakref.WeakKeyDictionary()
         """The entry units that await their backward, and whether each is a part."""
+        self.members: weakref.WeakSet[Unit] | None = None
+        """The units that were initialised together. One that is attached later stays apart."""
+        self.failed_backward: str | None = None
+        """The model whose backward raised, until the next forward has warned of it."""
         self.joined: list[Unit] = []
         """The units through which the running backward entered."""
         self.covered: dict[Unit, None] = {}

@@ -14,6 +14,7 @@ from .._hierarchy import FSDP1_UNITS as UNITS
 
 Unit = Any  # a FullyShardedDataParallel, whose private attributes torch does not type
 ROLE = "_overrides_role"
+PASSES = "_overrides_passes"
 
 
 @dataclass
@@ -22,8 +23,8 @@ class Role:
     """Whether another unit enclosed this one when we last looked."""
     was_nested: bool = False
     """Decides the collectives, since ``nested`` follows each rank's garbage collector."""
-    leads: list[Unit] | None = None
-    """The units that this one initialised, until an enclosing unit adopts it."""
+    leads: bool = False
+    """Whether this unit initialised itself, and no enclosing unit has adopted it since."""
     entered: bool = False
     """Whether a forward has ever entered through this unit."""
     announced: bool = False
@@ -49,9 +50,22 @@ def subtree(unit: Unit) -> list[Unit]:
     role = role_of(unit)
     if role.listed_at != UNITS.epoch:
         role.listed_at = UNITS.epoch
-        unit._all_fsdp_states = _traversal_utils._get_fsdp_states(unit)
+        below = _traversal_utils._get_fsdp_states(unit)
+        unit._all_fsdp_states = [each for each in below if takes_in(unit, each)]
         unit._all_handles = handles_of(unit._all_fsdp_states)
     return unit._all_fsdp_states
+
+
+def takes_in(outer: Unit, inner: Unit) -> bool:
+    """Whether ``inner`` was in place when ``outer`` initialised, or ``outer`` has yet to."""
+    passes = outer._exec_order_data.__dict__.get(PASSES)
+    if inner is outer or outer._is_root is None or passes is None or passes.members is None:
+        return True
+    return inner in passes.members
+
+
+def is_nested(unit: Unit) -> bool:
+    return any(takes_in(parent, unit) for parent in UNITS.parents(unit))
 
 
 def handles_of(units: list[Unit]) -> list[Any]:

@@ -7,6 +7,8 @@ from typing import Any
 from torch.distributed.fsdp import _runtime_utils
 from torch.distributed.fsdp._common_utils import HandleTrainingState, TrainingState
 
+from .._hierarchy import path_of
+from .._meeting import meet
 from .roles import Unit
 
 HOOK_STATE = "_post_backward_hook_state"
@@ -28,6 +30,21 @@ def storage_is_current(handle: Any) -> bool:
 def is_gathered(handle: Any) -> bool:
     buffer = handle.flat_param.__dict__.get("_full_param_padded")
     return buffer is not None and buffer.untyped_storage().size() > 0
+
+
+def must_gather(unit: Unit) -> bool:
+    handle = unit._handle
+    if handle is None or not handle.uses_sharded_strategy:
+        return False
+    return not storage_is_current(handle) or handle.needs_unshard()
+
+
+def reshards_after_forward(handle: Any) -> bool:
+    return handle._sharding_strategy in _runtime_utils.RESHARD_AFTER_FORWARD_HANDLE_STRATEGIES
+
+
+def meet_ranks(unit: Unit, caller: str, override: str) -> None:
+    meet([unit.process_group], unit.compute_device, path_of(unit), caller, override)
 
 
 def is_armed(handle: Any) -> bool:
@@ -54,27 +71,22 @@ def make_idle(unit: Unit, free: bool = True) -> None:
 
 
 class Footprint:
-    """What some units held before a forward, so that one with no backward can leave no trace."""
+    """What a forward sets up for its backward, so that it can be undone if none will follow."""
 
     def __init__(self, units: list[Unit]) -> None:
         self._order = units[0]._exec_order_data
         self._recorded = len(self._order.handles_post_forward_order)
-        self._before = [
-            (unit, is_gathered(unit._handle), is_armed(unit._handle))
-            for unit in units
-            if unit._handle is not None
+        self._unarmed = [
+            unit for unit in units if unit._handle is not None and not is_armed(unit._handle)
         ]
 
     def erase(self) -> None:
-        for unit, was_gathered, was_armed in self._before:
+        for unit in self._unarmed:
             handle = unit._handle
-            if handle._training_state is not HandleTrainingState.IDLE:
-                continue  # summoned
-            if not was_armed:
+            if handle._training_state is HandleTrainingState.IDLE:  # else summoned
                 disarm(handle)
-            must_free = is_gathered(handle) and not was_gathered
-            if must_free or (handle._skipped_use_sharded_views and not was_armed):
-                make_idle(unit, free=must_free)
+                if handle._skipped_use_sharded_views:
+                    make_idle(unit, free=False)
         # Otherwise the next backward would prefetch by this forward's order.
         recorded = self._order.handles_post_forward_order
         for handle in recorded[self._recorded :]:

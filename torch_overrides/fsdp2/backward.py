@@ -8,7 +8,7 @@ from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 
 from .._hierarchy import FSDP2_UNITS as UNITS
 from .._patching import Function, Patcher
-from .units import State, groups_of, is_in, put_in
+from .units import WEIGHT_HOOKS, State, groups_of, is_in, put_in
 
 _AWAITING = "_overrides_awaiting"
 
@@ -42,6 +42,8 @@ def _finishing_parts(original: Function) -> Function:
         _mark_what_is_left_to_reduce(self)
         original(self)
         context.__dict__.pop(_AWAITING, None)
+        for handle in context.__dict__.pop(WEIGHT_HOOKS, {}).values():
+            handle.remove()
 
     return _root_post_backward_final_callback
 

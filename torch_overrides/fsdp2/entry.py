@@ -14,9 +14,20 @@ from .._patching import Function, Patcher, require
 from .._torch_helpers import expects_backward, in_backward, tensors_in
 from . import backward, lazy_init, recompute
 from .structure import add_forward_hook
-from .units import Footprint, Group, State, abandon_forward, groups_of, is_in, state_of, states_in
-
-_FOOTPRINT = "_overrides_footprint"
+from .units import (
+    FINISHED_BEFORE,
+    FOOTPRINT,
+    Footprint,
+    Group,
+    State,
+    finish_interrupted,
+    groups_of,
+    is_in,
+    put_in,
+    state_of,
+    states_in,
+    staying_gathered,
+)
 
 
 class _Forward(threading.local):
@@ -42,7 +53,7 @@ def install(patcher: Patcher) -> None:
         _within_the_part,
         takes=["target_fsdp_param_group", "pass_type"],
     )
-    add_forward_hook(patcher, _complete_lone_member, grouped=True)
+    add_forward_hook(patcher, lambda _: _complete_lone_member, grouped=True)
 
 
 def _entering(original: Function) -> Function:
@@ -50,8 +61,13 @@ def _entering(original: Function) -> Function:
         inputs = original(self, module, args, kwargs)
         if self._state_ctx.iter_forward_root is self:
             _forward.groups = None
+            self._state_ctx.__dict__[FINISHED_BEFORE] = len(self._comm_ctx.post_forward_order)
+            if len(self._modules) > 1:
+                # torch then adds no hook to the inputs, and reduces once for all such calls.
+                for group in groups_of(self):
+                    put_in(group, "FORWARD")
             if not self._is_root and not in_backward():
-                footprint = self.__dict__[_FOOTPRINT] = Footprint(states_in(*self._modules))
+                footprint = self.__dict__[FOOTPRINT] = Footprint(states_in(*self._modules))
                 _forward.groups = {id(group) for group in groups_of(*footprint.states)}
         return inputs
 
@@ -63,7 +79,7 @@ def _leaving(original: Function) -> Function:
     def _register_pre_backward_hook(self: State, output: Any) -> Any:
         if self._state_ctx.iter_forward_root is self:
             _forward.groups = None
-            footprint = self.__dict__.pop(_FOOTPRINT, None)
+            footprint = self.__dict__.pop(FOOTPRINT, None)
             if expects_backward(output):
                 backward.expect(self)
             elif footprint is not None:
@@ -95,11 +111,12 @@ def _complete_lone_member(module: nn.Module, args: Any, output: Any) -> Any:
     if not is_in(state, "FORWARD") or in_backward():
         return None
     if state._is_root is None:  # its initialisation raised
-        abandon_forward(state)
+        finish_interrupted(state)
     if state._state_ctx.iter_forward_root is not state or _is_chunked_loss(state, module, args):
         return None
     state._modules_to_run_forward.clear()
-    return state._post_forward(module, args, output)
+    with staying_gathered(state):  # as on stock, for a head that is called in chunks
+        return state._post_forward(module, args, output)
 
 
 def _is_chunked_loss(state: State, module: nn.Module, args: Any) -> bool:

@@ -10,7 +10,7 @@ from torch.distributed.fsdp._fully_shard._fully_shard import FSDPModule
 
 from .._hierarchy import FSDP2_UNITS as UNITS
 from .._patching import Function, Patcher
-from .units import Group, State, groups_of, state_of, states_in
+from .units import Group, State, discard_failed_backward, groups_of, sees, state_of, states_in
 
 LEADS_PART = "_overrides_leads_part"
 """Set on a nested state that initialised itself, until it is adopted."""
@@ -51,8 +51,15 @@ def _initialising_by_structure(original: Function) -> Function:
 
 
 def _initialise(leader: State, stock_lazy_init: Function) -> None:
-    states = states_in(*leader._modules) or [leader]
-    nested = any(UNITS.parents(module) for module in leader._modules)
+    states = [each for each in states_in(*leader._modules) if sees(leader, each._modules[0])]
+    states = states or [leader]
+    nested = any(
+        sees(state_of(outer), module)
+        for module in leader._modules
+        for outer in UNITS.ancestors(module)
+    )
+    for state in states:
+        discard_failed_backward(state)
     before = [(state, state._is_root, state._state_ctx, state._comm_ctx) for state in states]
     for state in states:
         if state._is_root is not None:
@@ -100,7 +107,7 @@ def _demote(state: State) -> None:
 
 def _demote_children(unit: nn.Module) -> None:
     for _, module in UNITS.region(unit):
-        if module in UNITS and state_of(module)._is_root:
+        if module in UNITS and state_of(module)._is_root and sees(state_of(unit), module):
             _demote(state_of(module))
 
 

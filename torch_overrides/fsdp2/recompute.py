@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 from typing import Any
 
 from torch import nn
-from torch.distributed.fsdp._fully_shard._fsdp_common import _cast_fp_tensor
 from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
-from torch.distributed.utils import _apply_to_tensors
 
 from .._patching import Patcher
 from .structure import add_hook_to_units
-from .units import groups_of, is_in, state_of
+from .units import cast_inputs, groups_of, is_in, state_of
 
 
 def install(patcher: Patcher) -> None:
@@ -30,7 +27,4 @@ def _prepare(module: nn.Module, args: Any, kwargs: Any) -> Any:
     for group in groups_of(state):
         group.unshard()
         group.wait_for_unshard()
-    policy = state._mp_policy
-    if not (policy.cast_forward_inputs and policy.param_dtype):
-        return None
-    return _apply_to_tensors(functools.partial(_cast_fp_tensor, policy.param_dtype), (args, kwargs))
+    return cast_inputs(state, (args, kwargs))

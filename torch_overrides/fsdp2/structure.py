@@ -14,7 +14,7 @@ from .._compile import keep_wrappers_out_of_graphs
 from .._hierarchy import FSDP2_UNITS as UNITS
 from .._patching import Function, Patcher, require
 from .._torch_helpers import existing_instances, in_backward
-from .units import State, abandon_forward, is_in, state_of
+from .units import State, discard_failed_backward, finish_interrupted, state_of
 
 
 def install(patcher: Patcher) -> None:
@@ -27,7 +27,11 @@ def install(patcher: Patcher) -> None:
     for state in existing_instances(FSDPState):
         UNITS.add(*getattr(state, "_modules", ()))
     patcher.on_revert(UNITS.subscribe(lambda _: keep_wrappers_out_of_graphs()))
-    add_forward_hook(patcher, _recover, grouped=False)
+    add_hook_to_units(
+        patcher,
+        lambda unit: unit.register_forward_pre_hook(_Recovery(unit).before_forward, prepend=True),
+    )
+    add_forward_hook(patcher, lambda unit: _Recovery(unit).after_forward, grouped=False)
 
 
 def add_hook_to_units(patcher: Patcher, register: Callable[[nn.Module], Any]) -> None:
@@ -42,15 +46,32 @@ def add_hook_to_units(patcher: Patcher, register: Callable[[nn.Module], Any]) ->
     patcher.on_revert(UNITS.subscribe(attach))
 
 
-def add_forward_hook(patcher: Patcher, hook: Function, grouped: bool) -> None:
-    """Run ``hook`` after torch's own forward hook, also when the forward raised."""
+def add_forward_hook(patcher: Patcher, make_hook: Function, grouped: bool) -> None:
+    """Run a hook after torch's own forward hook, also when the forward raised."""
 
     def register(unit: nn.Module) -> Any:
         if (len(state_of(unit)._modules) > 1) != grouped:
             return None
-        return unit.register_forward_hook(hook, always_call=True)
+        return unit.register_forward_hook(make_hook(unit), always_call=True)
 
     add_hook_to_units(patcher, register)
+
+
+class _Recovery:
+    def __init__(self, unit: nn.Module) -> None:
+        self._state = state_of(unit)
+
+    def before_forward(self, _module: nn.Module, _args: Any) -> None:
+        if self._state._state_ctx.post_backward_final_callback_queued:
+            discard_failed_backward(self._state)
+
+    def after_forward(self, _module: nn.Module, _args: Any, _output: Any) -> None:
+        state = self._state
+        if state._training_state._name_ != "FORWARD":  # torch's own hook has run
+            return
+        # Checkpointing ends its recomputation early by raising, and torch expects that.
+        if state._state_ctx.iter_forward_root in (state, None) and not in_backward():
+            finish_interrupted(state)
 
 
 def _recording(original: Function) -> Function:
@@ -71,13 +92,3 @@ def _noting_parameters(original: Function) -> Function:
         return params, buffers
 
     return _get_managed_states
-
-
-def _recover(module: nn.Module, _args: Any, output: Any) -> None:
-    if output is not None:  # torch passes None after an exception
-        return
-    state = state_of(module)
-    is_entry = state._state_ctx.iter_forward_root in (state, None)
-    # In backward, checkpointing ends its recomputation early by raising, and torch expects that.
-    if is_entry and is_in(state, "FORWARD") and not in_backward():
-        abandon_forward(state)

@@ -5,13 +5,23 @@ Imports nothing of FSDP2, which torch 2.5 and earlier lack.
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.utils import _apply_to_tensors
 
 from .._hierarchy import FSDP2_UNITS as UNITS
+from .._hierarchy import path_of, walk
+from .._patching import lent
+from .._torch_helpers import in_backward, warn_of_failed_backward
 
+FINISHED_BEFORE = "_overrides_finished_before"
+FOOTPRINT = "_overrides_footprint"
+WEIGHT_HOOKS = "_overrides_weight_hooks"
 State = Any  # an FSDPState
 Group = Any  # an FSDPParamGroup
 
@@ -23,7 +33,7 @@ def state_of(unit: nn.Module) -> State:
 
 
 def states_in(*modules: nn.Module) -> list[State]:
-    units = (inner for module in modules for inner in module.modules() if inner in UNITS)
+    units = (inner for module in modules for inner in walk(module) if inner in UNITS)
     return list(dict.fromkeys(state_of(unit) for unit in units))
 
 
@@ -56,29 +66,90 @@ def release(group: Group) -> None:
     group._to_sharded()
 
 
-def abandon_forward(entry: State) -> None:
-    """Undo a forward that raised. Unlike torch's ``reset_iter_state``, this keeps gradients."""
-    context = entry._state_ctx
-    for state in (entry, *context.all_states):
-        interrupted = is_in(state, "FORWARD")
-        state._modules_to_run_forward.clear()
-        if interrupted:
-            put_in(state, "IDLE")
+def sees(outer: State, unit: nn.Module) -> bool:
+    """Whether ``outer`` can be the root of ``unit``: ``replicate`` takes only its own kind."""
+    return not hasattr(outer, "_get_state_for_module") or bool(outer._get_state_for_module(unit))
+
+
+def cast_inputs(state: State, inputs: Any) -> Any:
+    dtype = state._mp_policy.param_dtype
+    if not (state._mp_policy.cast_forward_inputs and dtype):
+        return inputs
+    return _apply_to_tensors(
+        lambda each: each.to(dtype) if each.is_floating_point() else each, inputs
+    )
+
+
+def must_gather(group: Group) -> bool:
+    return not group.is_unsharded and group._all_gather_result is None
+
+
+@contextlib.contextmanager
+def staying_gathered(state: State) -> Iterator[None]:
+    """Set aside the unit's ``reshard_after_forward``."""
+    with contextlib.ExitStack() as stack:
         for group in groups_of(state):
-            if interrupted or group._all_gather_result is not None:
-                put_in(group, "IDLE")
-                release(group)
+            stack.enter_context(lent(group, post_forward_mesh_info=None))
+        yield
+
+
+def finish_interrupted(entry: State) -> None:
+    """End a forward that raised as it ends on the ranks where it did not.
+
+    If the forward has freed nothing so far, this rank can repeat it alone, as on stock torch. Then
+    nothing is freed now either.
+    """
+    context = entry._state_ctx
+    finished_before = context.__dict__.get(FINISHED_BEFORE, 0)
+    finished = getattr(entry._comm_ctx, "post_forward_order", [])[finished_before:]
+    repeatable = all(group.is_unsharded for group in finished)
+    for state in reversed((entry, *context.all_states)):
+        state._modules_to_run_forward.clear()
+        if is_in(state, "FORWARD"):
+            put_in(state, "IDLE")
+            with staying_gathered(state) if repeatable else contextlib.nullcontext():
+                for group in groups_of(state):
+                    if group.is_unsharded and state._is_root is not None:
+                        put_in(group, "FORWARD")
+                        group.post_forward(None, None, None)
+                    put_in(group, "IDLE")
+    footprint = entry.__dict__.pop(FOOTPRINT, None)
+    if footprint is not None and not torch.is_grad_enabled():
+        footprint.erase()
     context.iter_forward_root = None
 
 
+def discard_failed_backward(member: State) -> None:
+    """Make units idle whose backward raised, and so never reached its callback."""
+    context = member._state_ctx
+    if not context.post_backward_final_callback_queued or in_backward():
+        return
+    context.post_backward_final_callback_queued = False
+    context.iter_forward_root = None
+    for stream in (member._comm_ctx.reduce_scatter_stream, member._comm_ctx.all_reduce_stream):
+        member._device_handle.current_stream().wait_stream(stream)
+    for state in context.all_states:
+        state._modules_to_run_forward.clear()
+        put_in(state, "IDLE")
+    for group in groups_of(*context.all_states):
+        put_in(group, "IDLE")
+        group._partial_reduce_output = None
+        if group.reshard_after_backward:
+            release(group)
+        for param in group.fsdp_params:
+            param.sharded_param.grad = param.unsharded_accumulated_grad = None
+            if "_unsharded_param" in param.__dict__:
+                param._unsharded_param.grad = None
+    warn_of_failed_backward(path_of(context.all_states[0]._modules[0]))
+
+
 class Footprint:
-    """What some units held before a forward, so that one with no backward can leave no trace."""
+    """What a forward sets up for its backward, so that it can be undone if none will follow."""
 
     def __init__(self, states: list[State]) -> None:
         self.states = states
         self._comm = states[0]._comm_ctx
         self._recorded = len(self._comm.post_forward_order)
-        self._sharded = [group for group in groups_of(*states) if group.is_sharded]
 
     def erase(self) -> None:
         for state in self.states:
@@ -86,8 +157,6 @@ class Footprint:
                 state._modules_to_run_forward.clear()
                 for holder in (state, *groups_of(state)):
                     put_in(holder, "IDLE")
-        for group in self._sharded:
-            release(group)
         # Otherwise the next backward would prefetch this forward's units.
         order = self._comm.post_forward_order
         for group in set(order[self._recorded :]):

@@ -10,9 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from .._activation import require_working
-from .._groups import fsdp1_layout, layouts_around
-from .._hierarchy import FSDP1_UNITS, FSDP2_UNITS
+from .._groups import fsdp1_layout, layouts_around, require_for
+from .._hierarchy import FSDP1_UNITS, FSDP2_UNITS, walk
 from .._torch_helpers import is_dtensor
 from ..fsdp1.ownership import outer_weights
 from ..fsdp2.units import groups_of, state_of, states_in
@@ -35,7 +34,7 @@ def clip_grad_norm_(
 
     Every rank must call this. Each sharded and each replicated gradient counts once.
     """
-    require_working("fsdp1_structure", "clip_grad_norm_")
+    require_for(model, "clip_grad_norm_", "fsdp1_structure", "fsdp2_structure")
     if not isinstance(model, nn.Module):
         raise TypeError(
             "clip_grad_norm_ takes the module, not its parameters, to see how they are sharded"
@@ -97,7 +96,7 @@ def _pieces_of(model: nn.Module) -> Iterator[_Piece]:
             map(id, (flat_param, *(flat_param._params or ()), *(flat_param._shared_params or ())))
         )
         yield from _fsdp1_pieces(model, unit, positions)
-    inside = {id(module) for module in model.modules()}
+    inside = {id(module) for module in walk(model)}
     owners = [*states_in(model), *map(state_of, FSDP2_UNITS.owners_outside(model))]
     for group in groups_of(*dict.fromkeys(owners)):
         for param in group.fsdp_params:
@@ -127,7 +126,7 @@ def _piece_of(param: Any) -> _Piece:
 
 def _fsdp1_owners(model: nn.Module) -> list[tuple[Any, list[int] | None]]:
     """Pair each unit that owns weights of ``model`` with their positions, or None for all."""
-    inner: list[Any] = [module for module in model.modules() if module in FSDP1_UNITS]
+    inner: list[Any] = [module for module in walk(model) if module in FSDP1_UNITS]
     return [
         *((unit, None) for unit in inner if unit._handle is not None),
         *(

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from .._activation import require_working
+from .._groups import require_for
 from .._hierarchy import FSDP1_UNITS
 from ..fsdp2.units import groups_of, states_in
 from .root import roots_in
@@ -21,7 +21,7 @@ def no_sync(model: nn.Module) -> Iterator[None]:
 
     ``model`` is an FSDP1 or FSDP2 model, with a real root or one from ``make_root``.
     """
-    require_working("fsdp1_root", "no_sync")
+    require_for(model, "no_sync", "fsdp1_root", "fsdp2_entry")
     roots = roots_in(model)
     stand_ins = [root.stand_in.unit for root in roots if isinstance(root.stand_in, Fsdp1StandIn)]
     with contextlib.ExitStack() as stack:

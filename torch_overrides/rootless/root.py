@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import warnings
-import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -12,10 +11,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from .._activation import before_revert, require_working
-from .._forward_methods import route, unroute
-from .._groups import layouts_in, raise_together
-from .._hierarchy import FSDP1_UNITS, FSDP2_UNITS, Hierarchy
+from .._activation import before_revert
+from .._groups import Layout, layouts_in, raise_together, require_for
+from .._hierarchy import FSDP1_UNITS, FSDP2_UNITS, Hierarchy, walk
+from .._routing import route, unroute
 from .._torch_helpers import tensors_in
 from . import survey
 from .reducer import BUCKET_BYTES, Reducer
@@ -23,11 +22,6 @@ from .stand_in import Fsdp1StandIn, Fsdp2StandIn, Holder
 
 Model = TypeVar("Model", bound=nn.Module)
 _ROOT = "_overrides_root"
-
-# Per default group, so that a restarted job does not get the groups of the one before.
-_reducer_groups: weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], Any]] = (
-    weakref.WeakKeyDictionary()
-)
 
 
 def make_root(
@@ -40,12 +34,10 @@ def make_root(
     (parameters, buffers or modules), which stay rank-local. ``process_group`` is
     needed only if the units span different ranks. Every rank must call this.
     """
-    require_working("fsdp1_root", "make_root")
+    require_for(model, "make_root", "fsdp1_root", "fsdp2_entry")
     if model in FSDP1_UNITS or model in FSDP2_UNITS:
         return model
     units = survey.hierarchy_of(model)
-    if units is FSDP2_UNITS:
-        require_working("fsdp2_entry", "make_root")
     if root_of(model) is None and units.parents(model):
         raise ValueError(
             f"make_root cannot take this {type(model).__name__}: it is part of a model that has a "
@@ -55,15 +47,14 @@ def make_root(
     loose = survey.find_loose(model, units, ignored)
     raise_together(survey.find_problem(model, loose), layouts_in(model)[0])
     root = root_of(model)
-    group = None if root is None else root.group
-    if group is None and any(loose):
-        ranks = dist.get_process_group_ranks(process_group) if process_group else None
-        group = _reducer_group(ranks or survey.data_parallel_ranks(model))
+    layout = None if root is None else root.layout
+    if layout is None and any(loose):
+        layout = survey.data_parallel_layout(model, process_group)
     if root is None:
         for inner in roots_in(model):
             inner.dissolve()
         root = model.__dict__[_ROOT] = MadeRoot(model, units)
-    root.synchronise(loose, ignored, group)
+    root.synchronise(loose, ignored, layout)
     return model
 
 
@@ -72,7 +63,7 @@ def root_of(module: nn.Module) -> MadeRoot | None:
 
 
 def roots_in(model: nn.Module) -> list[MadeRoot]:
-    return [root for module in model.modules() if (root := root_of(module)) is not None]
+    return [root for module in walk(model) if (root := root_of(module)) is not None]
 
 
 class MadeRoot:
@@ -82,10 +73,11 @@ class MadeRoot:
         self.model = model
         self.loose = survey.Loose({}, {})
         self.ignored: list[Any] = []
-        self.group: Any = None
+        self.layout: Layout | None = None
         self.reducer: Reducer | None = None
         self._units = units
         self._in_forward = False
+        self._called: set[int] = set()
         top_units = units.outermost(model)
         self.stand_in = (Fsdp1StandIn if units is FSDP1_UNITS else Fsdp2StandIn)(model, top_units)
         self._undo: list[Callable[[], object]] = []
@@ -105,37 +97,31 @@ class MadeRoot:
                 )
             )
         hooks += [
-            unit.register_forward_hook(self._after_unit)
-            for unit in model.modules()
-            if unit in units
+            unit.register_forward_hook(self._after_unit) for unit in walk(model) if unit in units
         ]
         self._undo += [hook.remove for hook in hooks]
         _dissolve_when_wrapped(units)
 
-    def synchronise(self, loose: survey.Loose, ignored: list[Any], group: Any) -> None:
+    def synchronise(self, loose: survey.Loose, ignored: list[Any], layout: Layout | None) -> None:
         """Start every rank from the first one's new tensors, and average gradients from now on."""
         known = {id(tensor) for tensors in self.loose for tensor in tensors.values()}
         new = [
             tensor for tensors in loose for tensor in tensors.values() if id(tensor) not in known
         ]
-        self.ignored, self.group = ignored, group
-        if group is not None:
-            device = layouts_in(self.model)[0].device
-            _broadcast(new, group, device)
-            self.reducer = self.reducer or Reducer(group, device, self.stand_in.join_backward)
+        self.ignored, self.layout = ignored, layout
+        if layout is not None:
+            _broadcast(new, layout)
+            self.reducer = self.reducer or Reducer(layout, self.stand_in.join_backward)
         self.watch(loose)
 
     def watch(self, loose: survey.Loose | None = None) -> None:
-        self._plain = [
-            self.model,
-            *(each for _, each in self._units.region(self.model) if each not in self._units),
-        ]
+        self._plain = self._plain_modules()
         self._children = self._child_ids()
         self.loose = loose or survey.find_loose(self.model, self._units, self.ignored)
         if self.reducer is not None:
             sparse = [
                 module.weight
-                for module in self.model.modules()
+                for module in walk(self.model)
                 if isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.sparse
             ]
             self.reducer.watch(self.loose.parameters.values(), sparse)
@@ -148,13 +134,22 @@ class MadeRoot:
         self.stand_in.dissolve()
         del self.model.__dict__[_ROOT]
 
+    def _plain_modules(self) -> list[nn.Module]:
+        below = self._units.region(self.model)
+        return [self.model, *(each for _, each in below if each not in self._units)]
+
     def _child_ids(self) -> list[int]:
-        return [id(child) for module in self._plain for child in module._modules.values()]
+        return [
+            id(child)
+            for module in self._plain
+            for child in (*module._modules.values(), *module._parameters.values())
+        ]
 
     def _warn_of_new_parameters(self) -> None:
-        if (children := self._child_ids()) == self._children:
+        if self._child_ids() == self._children:
             return
-        self._children = children
+        self._plain = self._plain_modules()
+        self._children = self._child_ids()
         known = set(map(id, self.loose.parameters.values()))
         found = survey.find_loose(self.model, self._units, self.ignored).parameters
         if new := [name for name, param in found.items() if id(param) not in known]:
@@ -175,25 +170,22 @@ class MadeRoot:
         finally:
             self._in_forward = outer
 
-    def _after_unit(self, _unit: nn.Module, _args: Any, output: Any) -> None:
+    def _after_unit(self, unit: nn.Module, _args: Any, output: Any) -> None:
         if not self._in_forward:  # the unit was called on its own
+            if id(unit) in self._called or not self._called:  # so about once a step
+                self._called.clear()
+                self._warn_of_new_parameters()
+            self._called.add(id(unit))
             self._join_on_backward(output)
 
     def _join_on_backward(self, output: Any) -> Any:
         """Have the reducer run on this rank even if only other ranks use its parameters."""
         if self.reducer is not None and torch.is_grad_enabled():
-            hook = torch.utils.hooks.unserializable_hook(
-                functools.partial(_join, weakref.ref(self.reducer))
-            )
+            hook = self.reducer.joining_hook()
             for tensor in tensors_in(output):
                 if tensor.grad_fn is not None:
                     tensor.register_hook(hook)
         return output
-
-
-def _join(reducer: weakref.ref[Reducer], _gradient: torch.Tensor) -> None:
-    if (alive := reducer()) is not None:
-        alive.join_backward()
 
 
 def _after_load(model: nn.Module, _incompatible_keys: Any) -> None:
@@ -212,12 +204,14 @@ def _dissolve_all() -> None:
                     stacklevel=3,
                 )
             root.dissolve()
+    while _subscriptions:
+        _subscriptions.popitem()[1]()
 
 
+_subscriptions: dict[Hierarchy, Callable[[], None]] = {}
 before_revert.append(_dissolve_all)
 
 
-@functools.cache
 def _dissolve_when_wrapped(units: Hierarchy) -> None:
     """A real unit around the model takes over its loose parameters and its units."""
 
@@ -227,26 +221,18 @@ def _dissolve_when_wrapped(units: Hierarchy) -> None:
                 if (root := root_of(module)) is not None:
                     root.dissolve()
 
-    units.subscribe(dissolve_inner_roots)
-
-
-def _reducer_group(ranks: list[int]) -> Any:
-    """Return a group that FSDP does not use: when a bucket is ready may differ by rank."""
-    groups = _reducer_groups.setdefault(dist.group.WORLD, {})
-    key = tuple(ranks)
-    if key not in groups:
-        groups[key] = dist.new_group(
-            ranks, use_local_synchronization=len(ranks) < dist.get_world_size()
-        )
-    return groups[key]
+    if units not in _subscriptions:
+        _subscriptions[units] = units.subscribe(dissolve_inner_roots)
 
 
 @torch.no_grad()
-def _broadcast(tensors: list[torch.Tensor], group: Any, device: torch.device) -> None:
+def _broadcast(tensors: list[torch.Tensor], layout: Layout) -> None:
     if not tensors:
         return
-    staged = [tensor.detach().to(device) for tensor in tensors]
-    dist._broadcast_coalesced(group, staged, BUCKET_BYTES, 0)
+    # As bytes, because no backend takes every dtype.
+    staged = [each.to(layout.device).contiguous().view(-1).view(torch.uint8) for each in tensors]
+    for group in layout.groups:
+        dist._broadcast_coalesced(group, staged, BUCKET_BYTES, 0)
     for tensor, received in zip(tensors, staged):
-        if tensor.device != received.device:
-            tensor.copy_(received)
+        if tensor.data_ptr() != received.data_ptr():
+            tensor.copy_(received.view(tensor.dtype).view(tensor.shape))

@@ -10,8 +10,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from .._groups import gather_objects, layouts_in
-from .._hierarchy import FSDP1_UNITS, FSDP2_UNITS, Hierarchy
+from .._groups import Layout, gather_objects, layouts_in
+from .._hierarchy import FSDP1_UNITS, FSDP2_UNITS, Hierarchy, walk
 from .._torch_helpers import is_dtensor
 
 Ignored = Iterable["torch.Tensor | nn.Module"]
@@ -27,9 +27,7 @@ class Loose(NamedTuple):
 
 def hierarchy_of(model: nn.Module) -> Hierarchy:
     used = [
-        units
-        for units in (FSDP1_UNITS, FSDP2_UNITS)
-        if any(each in units for each in model.modules())
+        units for units in (FSDP1_UNITS, FSDP2_UNITS) if any(each in units for each in walk(model))
     ]
     if not used:
         raise ValueError(_refusal(model, "it holds no FSDP unit. Shard its blocks first."))
@@ -78,7 +76,7 @@ def find_problem(model: nn.Module, loose: Loose) -> str | None:
                 f"{name} is outside every unit and is a DTensor or not initialised yet. Put it in "
                 "a unit, or pass it in ignored_params.",
             )
-    fsdp1_units = [module for module in model.modules() if module in FSDP1_UNITS]
+    fsdp1_units = [module for module in walk(model) if module in FSDP1_UNITS]
     for setting in _SHARED_FSDP1_SETTINGS:
         if len({getattr(unit, setting) for unit in fsdp1_units}) > 1:
             return _refusal(
@@ -87,10 +85,13 @@ def find_problem(model: nn.Module, loose: Loose) -> str | None:
     return None
 
 
-def data_parallel_ranks(model: nn.Module) -> list[int]:
-    """Return the ranks that the units are data parallel over. Collective under hybrid sharding."""
+def data_parallel_layout(model: nn.Module, process_group: Any) -> Layout:
+    """Return the groups to average over. Collective under hybrid sharding."""
+    layouts = layouts_in(model)
+    if process_group is not None:
+        return Layout((process_group,), layouts[0].device)
     candidates = set()
-    for layout in layouts_in(model):
+    for layout in layouts:
         first, *others = layout.groups
         candidates.add(tuple(sorted(gather_objects(dist.get_process_group_ranks(first), others))))
     if len(candidates) > 1:
@@ -101,7 +102,7 @@ def data_parallel_ranks(model: nn.Module) -> list[int]:
                 "over is ambiguous. Pass process_group.",
             )
         )
-    return list(candidates.pop())
+    return layouts[0]
 
 
 def _refusal(model: nn.Module, why: str) -> str:
@@ -111,7 +112,7 @@ def _refusal(model: nn.Module, why: str) -> str:
 def _managed_elsewhere(model: nn.Module) -> list[Any]:
     """List what the user told FSDP to ignore, and what DDP already synchronises."""
     found: list[Any] = list(FSDP2_UNITS.ignored)
-    for module in model.modules():
+    for module in walk(model):
         if module in FSDP1_UNITS:
             unit: Any = module
             found += [*unit._ignored_modules, *unit._ignored_params]

@@ -1,0 +1,58 @@
+"""The second oracle: wherever stock torch matches the twin, the overrides must do no worse."""
+
+import os
+
+import torch_overrides
+
+# Where we differ on purpose from a stock run that is right so far, in the words of docs/limits.md.
+DELIBERATE = {
+    "An optimizer step follows a forward that had no backward": lambda action, **_: (
+        action == "step"
+    ),
+    "FSDP1's `generate` or registered method under mixed precision": lambda config, how="", **_: (
+        config["api"] == 1 and config["mixed_precision"] and how.startswith(("gen", "reg"))
+    ),
+}
+
+
+def _worse(ours, stock):
+    for mine, theirs in zip(ours, stock):
+        if mine.dtypes != theirs.dtypes:
+            return "changes stock's dtypes"
+        if mine.communicated and not theirs.communicated:
+            return "communicates where stock does not"
+        if any(kept and not held for held, kept in zip(mine.gathered, theirs.gathered)):
+            return "frees weights that stock keeps"
+    return None
+
+
+def become_stock():
+    torch_overrides.revert()
+    for stream in (1, 2):  # its faults print stack traces
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+
+
+class Comparison:
+    """Replays a program on stock ranks for as long as they get it right."""
+
+    def __init__(self, ours, stock):
+        self.ours, self._stock = ours, stock
+        self.compared = 0
+        self._follows, self._config = False, None
+
+    def run(self, action, torch_has_it=True, **arguments):
+        ours = self.ours.run(action, **arguments)
+        self._follows = torch_has_it and (self._follows or action == "build")
+        if self._stock is None or not self._follows:
+            return
+        try:
+            stock = self._stock.run(action, **arguments)
+        except AssertionError:
+            self._follows = False
+            return
+        self.compared += 1
+        self._config = arguments.pop("config", None) or self._config
+        if worse := _worse(ours, stock):
+            facts = {"action": action, "config": self._config, **arguments}
+            assert any(applies(**facts) for applies in DELIBERATE.values()), f"{action} {worse}"
+            self._follows = False

@@ -1,0 +1,38 @@
+"""Read the environment variables that tune the overrides."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import warnings
+from collections.abc import Collection
+
+DISABLE = "TORCH_OVERRIDES_DISABLE"
+TIMEOUT = "TORCH_OVERRIDES_TIMEOUT"
+
+
+def disabled_names(known: Collection[str]) -> set[str]:
+    names = set(os.environ.get(DISABLE, "").lower().replace(",", " ").split())
+    if unknown := sorted(names.difference(known)):
+        warnings.warn(
+            f"{DISABLE} names no override with {', '.join(map(repr, unknown))}, which is ignored. "
+            f"The overrides are: {', '.join(known)}.",
+            stacklevel=1,
+        )
+    return names
+
+
+def timeout_seconds() -> float | None:
+    """Return how long a rank waits for the others, or None for the default."""
+    value = os.environ.get(TIMEOUT, "").strip()
+    if not value:
+        return None
+    with contextlib.suppress(ValueError):
+        if float(value) > 0:
+            return float(value)
+    warnings.warn(
+        f"{TIMEOUT}={value!r} is not a positive number of seconds and counts as unset, which "
+        "means half the process group's timeout.",
+        stacklevel=1,
+    )
+    return None
