@@ -9,7 +9,7 @@ import torch.distributed.checkpoint.state_dict
 from torch.testing._internal.common_utils import run_tests
 
 import torch_overrides
-from harness.case import RankTest, control, device, needs
+from harness.case import RankTest, control, device, needs, standalone
 from harness.docs import PAGES, python_blocks, run_page
 from harness.processes import ROOT
 from harness.twins import Twins, through
@@ -17,6 +17,7 @@ from torch_overrides._activation import replaced_symbols
 
 
 class TestDocsCode(RankTest):
+    @standalone
     def test_api(self):
         torch.manual_seed(self.rank)
         names = run_page("docs/api.md", device=device())

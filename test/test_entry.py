@@ -19,10 +19,10 @@ from torch.testing._internal.common_utils import (
 )
 from torch.utils.checkpoint import checkpoint
 
-from harness.case import RankTest, apis, control, device, patch
+from harness.case import RankTest, apis, control, device, fault, patch
 from harness.models import CONFIGS, PARTS, Block, Leaf, Net, low_precision, part_of, wide_net
 from harness.recording import collectives_of, stream_log
-from harness.twins import Twins, through
+from harness.twins import Twins, gathered_units, through
 
 BOTH = apis([patch(2)], [patch(4)])
 PREFETCHING = [
@@ -176,9 +176,11 @@ class TestEntry(RankTest):
                 touch(through("decoder"))
                 touch(through("encoder"))
                 for _ in range(2):
-                    self.assertEqual(
-                        collectives_of(touched.backward), collectives_of(clean.backward)
-                    )
+                    kept = sum(gathered_units(touched.model))  # each saves one gather
+                    ours, wanted = collectives_of(touched.backward), collectives_of(clean.backward)
+                    self.assertEqual(len(ours) + kept, len(wanted))
+                    remaining = iter(wanted)
+                    self.assertTrue(all(each in remaining for each in ours), "the order differs")
 
     @parametrize("api", BOTH)
     def test_streams_wait_in_order(self, api):
@@ -192,6 +194,7 @@ class TestEntry(RankTest):
             last_reduction = max(at for at, event in enumerate(log) if event[0] == "reduce_scatter")
             self.assertIn(("wait", compute, log[last_reduction][1]), log[last_reduction:])
 
+    @fault("TrainingState.FORWARD")
     @parametrize("api", apis([patch(2)]))
     def test_an_exception_in_forward(self, api):
         def fail(*_):

@@ -17,7 +17,7 @@ from torch.testing._internal.common_utils import (
 
 import torch_overrides
 from harness import TARGET
-from harness.case import RankTest, apis, control, needs, patch
+from harness.case import RankTest, apis, control, fault, needs, patch
 from harness.models import CONFIGS, FSDP1_CONFIGS, Leaf, Net, low_precision, shard, wide_net, wrap
 from harness.recording import collectives_of
 from harness.twins import Twins
@@ -60,6 +60,7 @@ class TestRegistration(RankTest):
         twins.train(lambda model, x: score(twins.plain if model is twins.model else model, x))
         twins.train()
 
+    @fault("ValueError not raised")
     @parametrize("api", apis([patch(3)], [control]))
     def test_unknown_method(self, api):
         with self.assertRaisesRegex(ValueError, "does not have a method scroe"):
@@ -124,6 +125,7 @@ class TestGenerate(RankTest):
             twins.assert_freed_as_set()
             twins.train()
 
+    @fault("Expects tensor to be unsharded")
     def test_inside_summon_full_params(self):
         options = (*FSDP1_CONFIGS, low_precision(1, torch.float32))
         for config, recurse in itertools.product(options, (False, True)):
@@ -142,6 +144,7 @@ class TestGenerate(RankTest):
             self.assertEqual(collectives_of(lambda: twins.infer(generate)), [])
         twins.train()
 
+    @fault("reset by peer|closed by peer|Timed out|to be unsharded")
     def test_on_one_rank_inside_summon_full_params(self):
         twins = Twins()
         x = twins.batches()[0]

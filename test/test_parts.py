@@ -14,7 +14,7 @@ from torch.testing._internal.common_utils import (
     run_tests,
 )
 
-from harness.case import RankTest, apis
+from harness.case import RankTest, apis, control
 from harness.models import CONFIGS, Block, Net, part_of
 from harness.recording import collectives_of
 from harness.twins import Twins, assert_same_state
@@ -40,7 +40,7 @@ class TestNamedParts(RankTest):
             twins.assert_same()
             twins.train(steps=1)
 
-    @parametrize("api", apis())
+    @parametrize("api", apis(fsdp2=[control]))
     def test_sharded_round_trip(self, api):
         kinds = (
             (StateDictType.SHARDED_STATE_DICT, StateDictType.LOCAL_STATE_DICT)

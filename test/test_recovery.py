@@ -32,7 +32,17 @@ class TestForwardOnOneRank(RankTest):
 
     @control
     @parametrize("api", apis())
-    def test_the_batch_is_skipped(self, api):
+    def test_an_evaluation_batch_is_skipped(self, api):
+        for config in CONFIGS[api]:
+            twins = Twins(api, **config)
+            with torch.no_grad():
+                self.fail_on_rank_0(twins, "head")
+            self.assertEqual(*from_every_rank(gathered_units(twins.model)))
+            twins.infer()
+
+    @fault("differs from the twin's|Timed out|by peer")
+    @parametrize("api", apis())
+    def test_training_goes_on_after_a_skipped_batch(self, api):
         for config, grad in itertools.product(CONFIGS[api], (False, True)):
             twins = Twins(api, **config)
             twins.renew_optimizers()

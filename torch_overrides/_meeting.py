@@ -70,7 +70,7 @@ def _timeout_of(group: Any, device: torch.device) -> float:
 
 class _Meeting:
     def __init__(self, group: Any, key: str) -> None:
-        self._store = dist.distributed_c10d._get_process_group_store(group)
+        self._store: Any = dist.distributed_c10d._get_process_group_store(group)
         self._ranks, self._me = dist.get_process_group_ranks(group), group.rank()
         self._counter = key
         self._presence = [f"{key}/{at}" for at in range(0, len(self._ranks), _RANKS_PER_KEY)]

@@ -80,7 +80,7 @@ def _indexing(original: Function) -> Function:
 
 
 def _shard_of(tensor: torch.Tensor) -> torch.Tensor:
-    param = _fsdp2_params.get(id(tensor))
+    param: Any = _fsdp2_params.get(id(tensor))
     is_version = param is not None and any(each is tensor for each in _versions_of(param))
     return param.sharded_param if is_version else tensor
 

@@ -34,6 +34,7 @@ class TestLateActivation(RankTest):
         twins.train()
         twins.train(through("encoder"))
 
+    @standalone
     def test_after_wrapping(self):
         torch_overrides.revert()
         twins = Twins()
@@ -52,6 +53,7 @@ class TestLateActivation(RankTest):
         twins.infer(lambda model, x: model.generate(x))
         twins.train(through("encoder"))
 
+    @standalone
     def test_after_the_crash(self):
         torch_overrides.revert()
         twins = Twins()
@@ -65,6 +67,7 @@ class TestLateActivation(RankTest):
         twins.train()
         self.assertEqual(twins.model._all_handles, twins.model.decoder._exec_order_data.all_handles)
 
+    @standalone
     def test_a_library_holds_the_original_lazy_init(self):
         original = inspect.unwrap(_runtime_utils._lazy_init)
         twins = Twins()

@@ -10,7 +10,7 @@ from torch.distributed.fsdp import FullStateDictConfig, ShardingStrategy, StateD
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.testing._internal.common_utils import run_tests
 
-from harness.case import RankTest, control, device
+from harness.case import RankTest, control, device, fault, standalone
 from harness.models import FSDP1_CONFIGS, Net, low_precision, part_of
 from harness.recording import collectives_of
 from harness.twins import Twins, assert_same_state
@@ -77,6 +77,7 @@ class TestPartThatHoldsAUnit(RankTest):
                 part.load_state_dict({**part.state_dict(), leaf_key: torch.ones(1)})
             twins.train()
 
+    @fault("sequences mismatch: 1 != 2")
     def test_a_hook_renames_a_key(self):
         twins = Twins(use_orig_params=True)
         for model in twins:
@@ -94,6 +95,7 @@ class TestPartThatHoldsAUnit(RankTest):
         dcp.set_model_state_dict(twins.plain, twins.twin.state_dict(), options=options)
         twins.train()
 
+    @fault("Only tensors with 2 dim")
     def test_apply_reaches_every_weight(self):
         twins = Twins(use_orig_params=True)
         for model in twins:
@@ -114,6 +116,7 @@ class TestPartThatHoldsAUnit(RankTest):
 
 
 class TestPartThatHoldsNoUnit(RankTest):
+    @standalone
     def test_warns_once_and_stays_local(self):
         for orig in (False, True):
             twins = Twins(use_orig_params=orig)

@@ -22,7 +22,7 @@ from torch.testing._internal.common_utils import (
     subtest,
 )
 
-from harness.case import RankTest, common_fsdp, control, device, needs, patch
+from harness.case import RankTest, common_fsdp, control, device, fault, needs, patch
 from harness.models import (
     FSDP1_CONFIGS,
     PARTS,
@@ -38,6 +38,8 @@ from harness.models import (
 )
 from harness.recording import collectives_of
 from harness.twins import Twins, assert_same_state, through
+
+IS_ROOT = "a nested unit is a root"
 
 
 def save(twins, name):
@@ -121,7 +123,7 @@ def apply(twins, name):
 
 def ask_for_roots(twins, name):
     part = part_of(twins.model, name)
-    assert FSDP.fsdp_modules(part, root_only=True) == []
+    assert FSDP.fsdp_modules(part, root_only=True) == [], IS_ROOT
     assert not any(unit.check_is_root() for unit in FSDP.fsdp_modules(part))
 
 
@@ -147,7 +149,7 @@ def nested_units(model):
 class TestTouchingAPartFirst(RankTest):
     def check(self, twins, touch, name):
         touch(twins, name)
-        self.assertFalse(any(unit._is_root for unit in nested_units(twins.model)))
+        self.assertFalse(any(unit._is_root for unit in nested_units(twins.model)), IS_ROOT)
         twins.train()
         self.assertTrue(twins.model.check_is_root())
 
@@ -298,9 +300,10 @@ class TestChangingTheTree(RankTest):
             inner = twins.model
             twins.extend(nn.Sequential, Leaf())
             twins.model = wrap(twins.model, forward_prefetch=True, **config)
-            self.assertFalse(inner.check_is_root())
+            self.assertFalse(inner.check_is_root(), IS_ROOT)
             twins.train()
 
+    @fault("False is not true")
     def test_child_cut_out_of_its_tree(self):
         twins = Twins()
         twins.train()
@@ -309,6 +312,7 @@ class TestChangingTheTree(RankTest):
         self.assertTrue(twins.model.check_is_root())
         twins.train()
 
+    @fault("False is not true")
     def test_child_outlives_its_root(self):
         twins = Twins()
         twins.train()
@@ -342,6 +346,7 @@ class TestChangingTheTree(RankTest):
         twins.train()
         self.assertIn(twins.plain.decoder._handle, twins.model._all_handles)
 
+    @fault("tensors with different dtypes")
     @needs("stock_fsdp1")
     def test_conversion_after_the_root_has_run(self):
         for orig in (False, True):
@@ -351,6 +356,7 @@ class TestChangingTheTree(RankTest):
                 model.double()
             twins.train()
 
+    @fault("ValueError not raised")
     def test_initialisation_that_raises_is_repeated(self):
         twins = Twins()
         twins.model.decoder.limit_all_gathers = False

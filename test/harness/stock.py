@@ -18,8 +18,10 @@ FAULTS = re.compile(
             r"must be 2-D|must be a matrix|size mismatch|shapes cannot be multiplied",
             r"setStorage: .* out of bounds|data is not allocated yet",
             r"expected to be in states|Expects `BACKWARD_PRE`|Expects the handle training",
-            r"must have the same dtype",
+            r"must have the same dtype|is a view and its base or another view",
+            r'Unexpected key\(s\) in state_dict: "[\w.]*weight"',
             # wrong values
+            r"a nested unit is a root",
             r"differs from the twin's|was not reduced|a unit is still gathered",
             r"(Tensor-likes|Scalars) are not (close|equal)",
             r"attribute '(shape|dtype)' do not match|keys of the mappings do not match",

@@ -174,11 +174,8 @@ class Twins:
             if (handle := unit._handle) is not None:
                 assert handle._training_state.name == "IDLE" and not handle._prefetched
                 gathered = getattr(handle.flat_param, "_full_param_padded", torch.empty(0))
-                # torch leaves a frozen unit gathered if its strategy keeps weights after forward.
-                if (
-                    not handle.flat_param.requires_grad
-                    and unit.sharding_strategy.name == "SHARD_GRAD_OP"
-                ):
+                # No backward frees a frozen unit that keeps its weights after forward.
+                if not handle.flat_param.requires_grad and _keeps_weights(unit, self.model):
                     continue
                 assert not resharded or gathered.untyped_storage().size() == 0, (
                     "a unit is still gathered"
@@ -186,16 +183,17 @@ class Twins:
         for group in fsdp2_groups(self.model):
             assert group._training_state.name == "IDLE", group._training_state
             assert group._all_gather_result is None
+            is_frozen = not any(each.sharded_param.requires_grad for each in group.fsdp_params)
+            if is_frozen and group.post_forward_mesh_info is None:
+                continue
             assert not resharded or group.is_sharded, "a unit is still gathered"
 
     def assert_freed_as_set(self):
         """After a forward, only a root, or a unit that was told to, still holds its weights."""
         self.assert_idle(resharded=False)
-        for outer in FSDP.fsdp_modules(self.model):
-            for unit in FSDP.fsdp_modules(outer)[1:]:
-                is_adopted = unit._exec_order_data is outer._exec_order_data
-                if is_adopted and unit._handle and unit.sharding_strategy.name == "FULL_SHARD":
-                    assert not gathered_units(unit)[0], "a unit is still gathered"
+        for unit in FSDP.fsdp_modules(self.model):
+            if unit._handle is not None and not _keeps_weights(unit, self.model):
+                assert not gathered_units(unit)[0], "a unit is still gathered"
         for group in fsdp2_groups(self.model):
             keeps = group.post_forward_mesh_info is None or len(group.modules) > 1
             assert keeps or not group.is_unsharded, "a unit is still gathered"
@@ -238,6 +236,14 @@ class Twins:
             for name, param in module._parameters.items():
                 if param is not None and name != "_flat_param" and (module, name) not in sharded:
                     yield module, name, param, param.grad, lambda tensor: tensor
+
+
+def _keeps_weights(unit, model):
+    """Whether an FSDP1 unit is set to keep them, or no unit around it has been initialised."""
+    return unit.sharding_strategy.name != "FULL_SHARD" or not any(
+        outer._exec_order_data is unit._exec_order_data and unit in FSDP.fsdp_modules(outer)[1:]
+        for outer in FSDP.fsdp_modules(model)
+    )
 
 
 def _loss(output):

@@ -16,7 +16,7 @@ from torch.testing._internal.common_utils import (
 )
 
 import torch_overrides
-from harness.case import RankTest, apis, needs, start_rank
+from harness.case import RankTest, apis, fault, needs, start_rank
 from harness.models import rootless, shard, wrap_blocks
 from harness.twins import Twins
 
@@ -107,6 +107,7 @@ class TestCheckpoints(RankTest):
         continue_twin(stopped, resumed)
         resumed.train()
 
+    @fault("not supported for ShardedTensor")
     @needs("sharded_optimizer_state_on_cpu")
     def test_optimizer_state_that_arrives_sharded(self):
         """As Lightning loads it. The ranks share a batch, so that only loading is under test."""

@@ -10,7 +10,7 @@ from torch.testing._internal.common_utils import (
     run_tests,
 )
 
-from harness.case import RankTest, apis
+from harness.case import RankTest, apis, fault, standalone
 from harness.models import CONFIGS, part_of, rootless, shard
 from harness.twins import Twins
 from torch_overrides import clip_grad_norm_, no_sync
@@ -18,6 +18,7 @@ from torch_overrides import clip_grad_norm_, no_sync
 
 @instantiate_parametrized_tests
 class TestClipping(RankTest):
+    @fault("Scalars are not close|DTensor")
     @parametrize("api", apis())
     def test_models_and_parts(self, api):
         for config, sharder in itertools.product(CONFIGS[api], (shard, rootless)):
@@ -40,6 +41,7 @@ class TestClipping(RankTest):
                 twins.assert_same()
                 twins.step()
 
+    @standalone
     @parametrize("api", apis())
     def test_a_non_finite_gradient_on_one_rank_raises_on_all(self, api):
         twins = Twins(api, sharder=rootless)
@@ -50,6 +52,7 @@ class TestClipping(RankTest):
             with self.assertRaisesRegex(RuntimeError, "of Net is non-finite"):
                 clip_grad_norm_(twins.model, 1, order, error_if_nonfinite=True)
 
+    @standalone
     @parametrize("api", apis())
     def test_mistakes(self, api):
         twins = Twins(api, sharder=rootless)

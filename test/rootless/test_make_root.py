@@ -17,7 +17,7 @@ from torch.testing._internal.common_utils import (
 )
 from torch.utils.checkpoint import checkpoint
 
-from harness.case import RankTest, apis, device, needs, standalone
+from harness.case import RankTest, apis, device, fault, needs, standalone
 from harness.models import (
     CONFIGS,
     WIDTH,
@@ -61,6 +61,7 @@ class TestMakeRoot(RankTest):
             twins.train(lambda model, x: model.score(x) + model(x))
             twins.infer(lambda model, x: model.generate(x))
 
+    @fault("sequences mismatch")
     @parametrize("api", apis())
     def test_units_behave_as_under_a_real_root(self, api):
         def stack():
@@ -132,6 +133,7 @@ class TestMakeRoot(RankTest):
 
         Twins(api, sharder=rootless).train(call)
 
+    @standalone
     def test_every_rank_sends_its_buckets_after_fsdps_collectives(self):
         reducer.BUCKET_BYTES = 64
         twins = Twins(sharder=rootless)
@@ -221,6 +223,7 @@ class TestMakeRoot(RankTest):
             )
             self.assertEqual(*from_every_rank((new.data.cpu(), new.grad.cpu())))
 
+    @standalone
     @parametrize("api", apis())
     def test_revert_undoes_it(self, api):
         twins = Twins(api, sharder=rootless)
@@ -255,6 +258,7 @@ class TestMakeRoot(RankTest):
         twins.train()
         twins.train(call)
 
+    @fault("Booleans mismatch")
     @parametrize("api", apis(fsdp2=[needs("fsdp2_ignored_params")]))
     def test_what_fsdp_ignores_stays_local(self, api):
         net = Net().to(device())
@@ -308,6 +312,7 @@ class TestMakeRoot(RankTest):
         self.assertEqual(vars(model).keys(), before.keys())
         return str(raised.exception)
 
+    @standalone
     def test_refusals(self):
         first, tied = Leaf().to(device()), Leaf().to(device())
         tied.weight = first.weight
@@ -336,6 +341,7 @@ make_root cannot take this Sequential: it is part of a model that has a root. Pa
         make_root(ambiguous, process_group=dist.group.WORLD)
         self.assertEqual(FSDP.fsdp_modules(ambiguous, root_only=True), [])
 
+    @standalone
     @needs("fsdp2")
     def test_both_apis_in_one_model_are_refused(self):
         self.assertIn("mixes", self.refusal(nn.Sequential(wrap(Leaf()), wrap(Leaf(), 2))))

@@ -163,6 +163,7 @@ def _finish(passes: Passes) -> None:
         handle = unit._handle
         if handle is None:
             continue
+        handle._needs_pre_forward_unshard = False  # set by a root that was recomputed
         # Casting or moving a parameter replaces its AccumulateGrad, and only the first has a hook.
         if handle._training_state is HandleTrainingState.BACKWARD_PRE and (
             handle._uses_param_mixed_precision or handle._offload_params
