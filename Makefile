@@ -19,6 +19,7 @@ lint: $(VENV)/.test
 	$(RUN) -m ruff check .
 	$(RUN) -m ruff format --check .
 	$(RUN) -m mypy
+	$(VENV)/bin/lint-imports --no-cache
 
 # VERSIONS="2.6.0 latest" picks some.
 matrix: $(VENV)/.uv

@@ -36,7 +36,7 @@ setup(
     extras_require={
         "test": ["pytest", "expecttest", "hypothesis", "numpy", "build", "setuptools>=70.1"],
         "test-libraries": ["accelerate", "lightning", "peft", "transformers"],
-        "lint": ["mypy", "ruff"],
+        "lint": ["import-linter", "mypy", "ruff"],
     },
     cmdclass={"build_py": BuildWithStartUpFile},
 )

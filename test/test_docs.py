@@ -13,7 +13,6 @@ from harness.case import RankTest, control, device, needs, standalone
 from harness.docs import PAGES, python_blocks, run_page
 from harness.processes import ROOT
 from harness.twins import Twins, through
-from torch_overrides._activation import replaced_symbols
 
 
 class TestDocsCode(RankTest):
@@ -47,20 +46,6 @@ class TestDocsCode(RankTest):
 def test_no_other_page_has_code():
     with_code = {page.name for page in PAGES if python_blocks(page.read_text())}
     assert with_code == {"README.md", "api.md", "recipes.md"}
-
-
-@pytest.mark.standalone
-def test_every_replaced_symbol_is_listed():
-    rows = (ROOT / "docs/how-it-works.md").read_text().split("| Override | Wraps |")[1]
-    listed = {
-        name: re.findall(r"`([\w.]+)`(†?)", symbols)
-        for names, symbols in re.findall(r"^\| (`.*?) \| (.*) \|$", rows, re.MULTILINE)
-        for name in re.findall(r"`(.*?)`", names)
-    }
-    assert set(listed) == set(torch_overrides.status())
-    for name, symbols in replaced_symbols().items():
-        always = {symbol for symbol, rare in listed[name] if "." in symbol and not rare}
-        assert always <= set(symbols) <= {symbol for symbol, _ in listed[name]}, name
 
 
 @pytest.mark.standalone

@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, Any
 
 from _torch_overrides_switch import read_switch
 
-from ._activation import OverrideStatus, apply, revert, status
+from .patching.activation import OverrideStatus, apply, revert, status
 
 if TYPE_CHECKING:
-    from ._forward_methods import register_fsdp_forward_method
-    from ._parts import get_part_state_dict, set_part_state_dict
-    from .rootless.clipping import clip_grad_norm_
-    from .rootless.no_sync import no_sync
-    from .rootless.root import make_root
+    from .features.clipping import clip_grad_norm_
+    from .features.make_root.root import make_root
+    from .features.methods import register_fsdp_forward_method
+    from .features.no_sync import no_sync
+    from .features.parts import get_part_state_dict, set_part_state_dict
 
 __version__ = "0.1.0"
 __all__ = [
@@ -36,12 +36,12 @@ __all__ = [
 
 # These need torch, so they load on first use.
 _LAZY = {
-    "clip_grad_norm_": ".rootless.clipping",
-    "get_part_state_dict": "._parts",
-    "make_root": ".rootless.root",
-    "no_sync": ".rootless.no_sync",
-    "register_fsdp_forward_method": "._forward_methods",
-    "set_part_state_dict": "._parts",
+    "clip_grad_norm_": ".features.clipping",
+    "get_part_state_dict": ".features.parts",
+    "make_root": ".features.make_root.root",
+    "no_sync": ".features.no_sync",
+    "register_fsdp_forward_method": ".features.methods",
+    "set_part_state_dict": ".features.parts",
 }
 
 

@@ -8,8 +8,8 @@ import sys
 from collections.abc import Sequence
 
 from . import __version__, status
-from ._activation import import_fsdp
-from ._catalog import OVERRIDES
+from .patching.activation import import_fsdp
+from .patching.catalog import OVERRIDES
 
 
 def print_status(as_json: bool) -> int:
@@ -22,7 +22,7 @@ def print_status(as_json: bool) -> int:
                 "active": found[each.name].active,
                 "state": found[each.name].state,
                 "reason": found[each.name].reason,
-                "summary": each.summary,
+                "summary": each.symptom,
             }
             for each in OVERRIDES
         }
@@ -31,9 +31,8 @@ def print_status(as_json: bool) -> int:
         return 0
     print(f"torch_overrides {__version__} on torch {torch_version}")
     for each in OVERRIDES:
-        print(
-            f"{each.name:18} {found[each.name].state:12} {found[each.name].reason or each.summary}"
-        )
+        why_not = found[each.name].reason and f" ({found[each.name].reason})"
+        print(f"{each.name:18} {found[each.name].state:12} for: {each.symptom}{why_not}")
     return 0
 
 
@@ -50,7 +49,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser.parse_args(argv)
     if arguments.command == "status":
         return print_status(arguments.json)
-    from ._check import check
+    from .selfcheck.runner import check
 
     return check()
 

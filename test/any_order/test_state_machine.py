@@ -8,9 +8,8 @@ from torch.distributed.fsdp import _runtime_utils
 
 from harness.case import needs
 from harness.processes import ROOT
-from torch_overrides import _stale_weights
-from torch_overrides.fsdp1 import entry, storage
-from torch_overrides.fsdp2 import units
+from torch_overrides.core.passes import Footprint
+from torch_overrides.fsdp1.unit import Fsdp1Unit
 
 pytestmark = pytest.mark.standalone
 
@@ -68,38 +67,34 @@ def test_torch_calls_alone_pass_with_the_overrides():
     assert ranks.actions > 40
 
 
-def without_erasing_fsdp1():
-    storage.Footprint.erase = lambda self: None
-
-
-def without_erasing_fsdp2():
-    units.Footprint.erase = lambda self: None
+def without_erasing():
+    Footprint.erase = lambda self: None
 
 
 def without_root_duties():
-    entry.root_duties = lambda unit, args, kwargs, **_: (args, kwargs)
+    Fsdp1Unit.root_duties = lambda self, args, kwargs, **_: (args, kwargs)
 
 
 def without_the_entrys_input_cast():
-    duties = entry.root_duties
+    duties = Fsdp1Unit.root_duties
 
-    def duties_but_no_cast(unit, args, kwargs, **options):
-        duties(unit, args, kwargs, **options)
+    def duties_but_no_cast(self, args, kwargs, **options):
+        duties(self, args, kwargs, **options)
         return args, kwargs
 
-    entry.root_duties = duties_but_no_cast
+    Fsdp1Unit.root_duties = duties_but_no_cast
 
 
 def without_noticing_stale_weights():
-    _stale_weights._drop_copy_of = lambda tensor: None
+    Fsdp1Unit.release = lambda self: None
 
 
 @needs("stock_fsdp1")
 @pytest.mark.parametrize(
     ("prepare", "api", "symptom"),
     [
-        (without_erasing_fsdp1, 1, "would prefetch"),
-        pytest.param(without_erasing_fsdp2, 2, "would prefetch", marks=needs("stock_fsdp2")),
+        (without_erasing, 1, "would prefetch"),
+        pytest.param(without_erasing, 2, "would prefetch", marks=needs("stock_fsdp2")),
         (without_root_duties, 1, "same dtype|differs from the twin's"),
         (without_the_entrys_input_cast, 1, "same dtype"),
         (without_noticing_stale_weights, 1, "differs from the twin's"),

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch.testing._internal.common_utils import subtest
 
-from torch_overrides._cpu_fsdp2 import let_fsdp2_train_on_cpu
+from torch_overrides.selfcheck.cpu_shims import let_fsdp2_train_on_cpu
 
 from .vendor import load_common_fsdp
 

@@ -1,1 +1,1 @@
-"""Overrides for FullyShardedDataParallel."""
+"""The adapter for FullyShardedDataParallel: the only code that writes its private state."""

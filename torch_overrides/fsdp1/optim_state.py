@@ -1,8 +1,4 @@
-"""Load sharded optimizer state for parameters that no unit manages.
-
-``load_sharded_optimizer_state_dict`` returns every tensor sharded. FSDP gathers
-those of its own parameters and hands the rest to the optimizer as they are.
-"""
+"""Load sharded optimizer state for parameters that no unit manages."""
 
 from __future__ import annotations
 
@@ -10,21 +6,23 @@ from typing import Any
 
 from torch.distributed.fsdp import _optim_utils
 
-from .._patching import Function, Patcher
-from .._torch_helpers import full_tensor, is_sharded_tensor
+from ..core.tensors import full_tensor, is_sharded_tensor
+from ..patching.patcher import Function, Patcher
 
 
 def install(patcher: Patcher) -> None:
     patcher.wrap(
         _optim_utils,
         "_flatten_optim_state_dict",
-        _gathering_unmanaged_state,
+        _gather_unmanaged_state,
         uses=["_OptimStateKey"],
         rebind_in="torch.",
     )
 
 
-def _gathering_unmanaged_state(original: Function) -> Function:
+def _gather_unmanaged_state(original: Function) -> Function:
+    """Such state arrives sharded too, and stock torch hands it to the optimizer as it is."""
+
     def _flatten_optim_state_dict(*args: Any, **kwargs: Any) -> dict[str, Any]:
         flattened = original(*args, **kwargs)
         for key, state in flattened["state"].items():

@@ -16,24 +16,22 @@ from torch.distributed.fsdp import StateDictType, _fsdp_extensions, _unshard_par
 from torch.distributed.fsdp._common_utils import HandleTrainingState, clean_tensor_name
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .._compile import is_compiling
-from .._hierarchy import FSDP1_UNITS as UNITS
-from .._hierarchy import path_of, walk
-from .._patching import Function, Patcher, require
-from .._torch_helpers import full_tensor
-from .backward import settle
+from ..core.compile import is_compiling, traced
+from ..core.meeting import meet
+from ..core.registry import UNITS
+from ..core.tensors import full_tensor
+from ..core.unit import Weight
+from ..patching.patcher import Function, Patcher, require
 from .buffer_dtypes import inherit_original_dtypes, original_dtypes
-from .ownership import OuterWeight, outer_weights
-from .roles import Unit, handles_of
-from .storage import meet_ranks, must_gather, storage_is_current
+from .handles import handles_of, must_gather, storage_is_current
+from .unit import Fsdp1Unit
 
-Owned = list[tuple[Unit, list[OuterWeight]]]
+Owned = list[tuple[Fsdp1Unit, list[Weight]]]
 
 
 class _Call(threading.local):
     running = False
     """Whether a state-dict call is in progress; only the outermost one looks for owners."""
-    collective = False
 
 
 _call = _Call()
@@ -49,23 +47,16 @@ def install(patcher: Patcher) -> None:
     require(_fsdp_extensions, "_ext_chunk_tensor", takes=["tensor", "rank", "world_size"])
     require(_fsdp_extensions, "_ext_chunk_dtensor", takes=["tensor", "rank", "device_mesh"])
     # On nn.Module, not as hooks: hooks would end up in pickles, and cannot clean up after an error.
-    patcher.wrap(nn.Module, "state_dict", _saving_whole)
-    patcher.wrap(nn.Module, "load_state_dict", _loading_whole, takes=["self", "state_dict"])
-    patcher.wrap(nn.Module, "apply", _applying_to_whole, takes=["self", "fn"])
-    patcher.on_revert(UNITS.subscribe(inherit_original_dtypes))
+    patcher.wrap(nn.Module, "state_dict", _save_whole_weights)
+    patcher.wrap(nn.Module, "load_state_dict", _load_whole_weights, takes=["self", "state_dict"])
+    patcher.wrap(nn.Module, "apply", _apply_to_whole_weights, takes=["self", "fn"])
+    patcher.on_revert(UNITS.subscribe(inherit_original_dtypes, Fsdp1Unit))
 
 
-@contextlib.contextmanager
-def known_to_be_collective() -> Iterator[None]:
-    """Gather outer weights even for a part that holds no unit."""
-    _call.collective = True
-    try:
-        yield
-    finally:
-        _call.collective = False
+def _save_whole_weights(original: Function) -> Function:
+    """A stock part's state dict lacks these weights, or holds their flat shards."""
 
-
-def _saving_whole(original: Function) -> Function:
+    @traced
     def state_dict(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if is_compiling() or _call.running or not UNITS:
             return original(self, *args, **kwargs)
@@ -73,38 +64,41 @@ def _saving_whole(original: Function) -> Function:
         with outer_weights_gathered(self, writeback=False) as owned:
             state = original(self, *args, **kwargs)
             for owner, weights in owned:
-                _detach_from_owner(state, prefix, self, owner, weights)
-                _copy_remaining_views(state, owner)
+                _detach_from_owner(state, prefix, self, owner.fsdp, _keys(self, weights))
+                _copy_remaining_views(state, owner.fsdp)
         return state
 
     return state_dict
 
 
-def _loading_whole(original: Function) -> Function:
+def _load_whole_weights(original: Function) -> Function:
+    """On stock, loading these weights fails on their keys or their shapes."""
+
+    @traced
     def load_state_dict(self: nn.Module, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
         if is_compiling() or _call.running or not UNITS or not isinstance(state_dict, Mapping):
             return original(self, state_dict, *args, **kwargs)
         with outer_weights_gathered(self, writeback=True) as owned:
-            if owned:
+            if keys := [key for _, weights in owned for key in _keys(self, weights)]:
                 if kwargs.get("assign") or (len(args) > 1 and args[1]):
                     raise ValueError(
-                        f"assign=True cannot replace {owned[0][1][0].key!r} of "
-                        f"{type(self).__name__}, which lives in an enclosing FSDP unit's flat "
-                        "parameter. Load without it."
+                        f"assign=True cannot replace {keys[0]!r} of {type(self).__name__}, which "
+                        "lives in an enclosing FSDP unit's flat parameter. Load without it."
                     )
-                state_dict = (
-                    copy.copy(state_dict) if isinstance(state_dict, dict) else dict(state_dict)
+                is_dict = isinstance(state_dict, dict)  # whose copy keeps the modules' versions
+                state_dict = copy.copy(state_dict) if is_dict else dict(state_dict)
+                state_dict.update(
+                    {key: full_tensor(state_dict[key]) for key in keys if key in state_dict}
                 )
-            for _, weights in owned:
-                for weight in weights:
-                    if weight.key in state_dict:
-                        state_dict[weight.key] = full_tensor(state_dict[weight.key])
             return original(self, state_dict, *args, **kwargs)
 
     return load_state_dict
 
 
-def _applying_to_whole(original: Function) -> Function:
+def _apply_to_whole_weights(original: Function) -> Function:
+    """On stock, ``fn`` initialises flat shards of these weights, or views that are thrown away."""
+
+    @traced
     def apply(self: nn.Module, fn: Function) -> nn.Module:
         if is_compiling() or _call.running or not UNITS:
             return original(self, fn)
@@ -116,79 +110,75 @@ def _applying_to_whole(original: Function) -> Function:
 
 @contextlib.contextmanager
 def outer_weights_gathered(part: nn.Module, writeback: bool, warn: bool = True) -> Iterator[Owned]:
-    is_sharded = UNITS.reaches(part)
-    owned = _gatherable(part, warn) if is_sharded else []
+    owned = _gatherable(part, warn)
     was_running, _call.running = _call.running, True
     try:
         with contextlib.ExitStack() as stack:
-            for owner, _ in owned:
+            for fsdp in (owner.fsdp for owner, _ in owned):
                 # Its storage alone: a full initialisation would reach the part's siblings.
-                if not storage_is_current(owner._handle):
-                    owner._handle.init_flat_param_attributes()
+                if not storage_is_current(fsdp._handle):
+                    fsdp._handle.init_flat_param_attributes()
+                options = {"rank0_only": False, "offload_to_cpu": False, "with_grads": False}
                 stack.enter_context(
                     _unshard_param_utils._unshard_fsdp_state_params(
-                        owner,
-                        owner,
-                        writeback,
-                        rank0_only=False,
-                        offload_to_cpu=False,
-                        with_grads=False,
+                        fsdp, fsdp, writeback, **options
                     )
                 )
             yield owned
     except BaseException:
         # torch's hooks gather in one hook and release in another, which an error skips.
-        units: list[Unit] = [unit for unit in walk(part) if unit in UNITS]
-        for unit in units:
-            while unit._unshard_params_ctx:
-                unit._unshard_params_ctx.popitem()[1].__exit__(None, None, None)
+        for unit in _units_in(part):
+            while unit.fsdp._unshard_params_ctx:
+                unit.fsdp._unshard_params_ctx.popitem()[1].__exit__(None, None, None)
         raise
     finally:
         _call.running = was_running
 
 
+def _units_in(part: nn.Module) -> list[Fsdp1Unit]:
+    return [unit for unit in UNITS.within(part) if isinstance(unit, Fsdp1Unit)]
+
+
+def _is_idle(handle: Any) -> bool:
+    return handle._training_state is HandleTrainingState.IDLE
+
+
 def _gatherable(part: nn.Module, warn: bool) -> Owned:
     """Return the owners that can be gathered without turning a local call into a collective."""
-    found = outer_weights(part)
-    for owner, _ in found:
-        settle(owner)
-    owned = [
-        (owner, weights)
-        for owner, weights in found
-        if owner._handle._training_state
-        is HandleTrainingState.IDLE  # else its weights are in place
-    ]
-    if not owned or _call.collective:
+    owned = [each for each in UNITS.owners_outside(part) if isinstance(each[0], Fsdp1Unit)]
+    for owner, _ in owned:
+        owner.settle()
+    owned = [each for each in owned if _is_idle(each[0].fsdp._handle)]  # the others are in place
+    if not owned or owned[0][0].is_saved_on_every_rank:
         return owned
-    if _communicates(part):
-        for owner, _ in owned:
-            if must_gather(owner):
-                meet_ranks(owner, f"Saving or loading {path_of(part)}", "fsdp1_part_state")
+    if any(each.uses_sharded_strategy and _is_idle(each) for each in handles_of(_units_in(part))):
+        for owner in (owner for owner, _ in owned if must_gather(owner.fsdp._handle)):
+            groups, device = owner.layouts()[0]
+            caller = f"Saving or loading {UNITS.path(part)}"
+            meet(groups[:1], device, owner.path, caller, "fsdp1_part_state")
         return owned
     for owner, weights in owned:
-        if warn and owner._handle.uses_sharded_strategy:
-            _warn_of_shards(part, owner, weights)
-    return [(owner, weights) for owner, weights in owned if not owner._handle.uses_sharded_strategy]
+        if warn and owner.fsdp._handle.uses_sharded_strategy:
+            _warn_of_shards(part, weights)
+    return [each for each in owned if not each[0].fsdp._handle.uses_sharded_strategy]
 
 
-def _communicates(part: nn.Module) -> bool:
-    return any(
-        handle.uses_sharded_strategy and handle._training_state is HandleTrainingState.IDLE
-        for handle in handles_of(FSDP.fsdp_modules(part))
-    )
+def _keys(part: nn.Module, weights: list[Weight]) -> list[str]:
+    """Return the keys of ``weights`` in the part's state dict."""
+    prefixes: dict[int, list[str]] = {}
+    for path, module in part.named_modules(remove_duplicate=False):
+        prefixes.setdefault(id(module), []).append(clean_tensor_name(f"{path}." if path else ""))
+    return [prefix + each.name for each in weights for prefix in prefixes[id(each.holder)]]
 
 
-def _warn_of_shards(part: nn.Module, owner: Unit, weights: list[OuterWeight]) -> None:
+def _warn_of_shards(part: nn.Module, weights: list[Weight]) -> None:
     new = [weight for weight in weights if weight.holder not in _warned_holders]
     if not new:
         return
-    for weight in new:
-        _warned_holders[weight.holder] = None
-    top = (owner, *UNITS.ancestors(owner))[-1]
-    paths = {id(module): clean_tensor_name(f"{path}.") for path, module in top.named_modules()}
-    names = [paths.get(id(weight.holder), "") + weight.name for weight in new]
+    _warned_holders.update((weight.holder, None) for weight in new)
+    names = [f"{UNITS.path(weight.holder)}.{weight.name}".partition(".")[2] for weight in new]
     listed = ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
-    name = paths.get(id(part), "<name>").rstrip(".")
+    name = UNITS.path(part).partition(".")[2]
     warnings.warn(
         f"The state dict of this {type(part).__name__} does not hold the values of {listed}: an "
         "enclosing FSDP unit has sharded them. On every rank, call "
@@ -199,14 +189,14 @@ def _warn_of_shards(part: nn.Module, owner: Unit, weights: list[OuterWeight]) ->
 
 
 def _detach_from_owner(
-    state: dict[str, Any], prefix: str, part: nn.Module, owner: Unit, weights: list[OuterWeight]
+    state: dict[str, Any], prefix: str, part: nn.Module, owner: Any, keys: list[str]
 ) -> None:
     """Replace views of the owner's gathered buffer with values of the configured kind."""
     # DCP and Lightning set the state-dict type on the part's units alone.
-    settings: Unit = next(iter(FSDP.fsdp_modules(part)), owner)
+    settings: Any = next(iter(FSDP.fsdp_modules(part)), owner)
     config = settings._state_dict_config
     is_full = settings._state_dict_type is StateDictType.FULL_STATE_DICT
-    keys = [prefix + weight.key for weight in weights if prefix + weight.key in state]
+    keys = [prefix + key for key in keys if prefix + key in state]
     dtypes = original_dtypes(part, owner)
     buffer_keys = [key for key in dtypes if prefix + key in state]
     if is_full and config.rank0_only and owner.rank != 0:
@@ -227,7 +217,7 @@ def _detach_from_owner(
         state[prefix + key] = value.to("cpu" if config.offload_to_cpu else value.device, dtype)
 
 
-def _copy_remaining_views(state: dict[str, Any], owner: Unit) -> None:
+def _copy_remaining_views(state: dict[str, Any], owner: Any) -> None:
     """Save from being freed the weights that a state-dict hook moved to other keys."""
     gathered = owner._handle.flat_param.untyped_storage().data_ptr()
     for key, value in state.items():
@@ -236,7 +226,7 @@ def _copy_remaining_views(state: dict[str, Any], owner: Unit) -> None:
             state[key] = value.detach().clone()
 
 
-def _chunk(value: torch.Tensor, owner: Unit) -> torch.Tensor:
+def _chunk(value: torch.Tensor, owner: Any) -> torch.Tensor:
     if owner._device_mesh is not None:
         return _fsdp_extensions._ext_chunk_dtensor(
             value, owner.rank, owner._device_mesh, owner._fsdp_extension

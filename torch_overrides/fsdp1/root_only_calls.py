@@ -10,47 +10,45 @@ from typing import Any
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import _runtime_utils
 
-from .._hierarchy import FSDP1_UNITS as UNITS
-from .._patching import Function, Patcher
-from .roles import Role, Unit, acting_as_root, role_of
+from ..patching.patcher import Function, Patcher
+from .unit import Fsdp1Unit, unit_of
+
+Claim = Callable[[Fsdp1Unit], bool]
+"""Whether an enclosing unit has come to be the one that makes a call."""
 
 
 def install(patcher: Patcher) -> None:
-    patcher.wrap(FSDP, "no_sync", _no_sync_on_parts, uses=["_is_root"])
-    patcher.wrap(
-        FSDP, "clip_grad_norm_", _allowed_until(_has_run), uses=["_is_root", "_all_handles"]
-    )
+    patcher.wrap(FSDP, "no_sync", _allow_no_sync, uses=["_is_root"])
+    patcher.wrap(FSDP, "clip_grad_norm_", _allow_until(_has_run), uses=["_is_root", "_all_handles"])
     # PyTorch's own test expects the refusal once check_is_root() has named the root.
     patcher.wrap(
-        FSDP, "register_comm_hook", _allowed_until(lambda role: role.entered or role.announced)
+        FSDP, "register_comm_hook", _allow_until(lambda unit: _has_run(unit) or unit.was_named_root)
     )
-    patcher.wrap(FSDP, "check_is_root", _announcing)
+    patcher.wrap(FSDP, "check_is_root", _remember_the_answer)
 
 
-def _has_run(role: Role) -> bool:
-    return role.entered
+def _has_run(unit: Fsdp1Unit) -> bool:
+    return unit.has_been_entry
 
 
-def _is_claimed(unit: Unit, claims: Callable[[Role], bool]) -> bool:
-    # The stand-in behind make_root claims nothing: its units were roots that made these calls.
-    return any(
-        claims(role_of(ancestor)) and not hasattr(type(ancestor), "_stands_in")
-        for ancestor in UNITS.ancestors(unit)
-    )
+def _rights(fsdp: Any, claims: Claim) -> contextlib.AbstractContextManager[None]:
+    def is_claimed() -> bool:
+        # The stand-in behind make_root claims nothing: its units were roots that made these calls.
+        return any(claims(outer) and not outer.stands_in for outer in unit_of(fsdp).ancestors())
 
-
-def _rights(unit: Unit, claims: Callable[[Role], bool]) -> contextlib.AbstractContextManager[None]:
-    _runtime_utils._lazy_init(unit, unit)
-    if not unit._is_root and _is_claimed(unit, claims):
+    _runtime_utils._lazy_init(fsdp, fsdp)
+    if not fsdp._is_root and is_claimed():
         gc.collect()  # a dropped root sits in a cycle, and ranks must agree on whether it is gone
-        if _is_claimed(unit, claims):
+        if is_claimed():
             return contextlib.nullcontext()  # torch raises its usual error
-    return acting_as_root(unit)
+    return unit_of(fsdp).acting_as_root()
 
 
-def _allowed_until(claims: Callable[[Role], bool]) -> Callable[[Function], Function]:
+def _allow_until(claims: Claim) -> Callable[[Function], Function]:
+    """On stock, a part that is touched first is a root and may make this call. It still may."""
+
     def make_wrapper(original: Function) -> Function:
-        def root_only_call(self: Unit, *args: Any, **kwargs: Any) -> Any:
+        def root_only_call(self: Any, *args: Any, **kwargs: Any) -> Any:
             with _rights(self, claims):
                 return original(self, *args, **kwargs)
 
@@ -59,9 +57,11 @@ def _allowed_until(claims: Callable[[Role], bool]) -> Callable[[Function], Funct
     return make_wrapper
 
 
-def _no_sync_on_parts(original: Function) -> Function:
+def _allow_no_sync(original: Function) -> Function:
+    """As ``_allow_until``, but the part acts as a root only while the context is entered."""
+
     @contextlib.contextmanager
-    def no_sync(self: Unit) -> Iterator[None]:
+    def no_sync(self: Any) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             with _rights(self, _has_run):
                 stack.enter_context(original(self))
@@ -70,11 +70,12 @@ def _no_sync_on_parts(original: Function) -> Function:
     return no_sync
 
 
-def _announcing(original: Function) -> Function:
-    def check_is_root(self: Unit) -> bool:
-        is_root = original(self)
-        role = role_of(self)
-        role.announced |= is_root and not role.nested
+def _remember_the_answer(original: Function) -> Function:
+    """On stock, this call makes a root, after which its inner units refuse a hook."""
+
+    def check_is_root(self: Any) -> bool:
+        is_root, unit = original(self), unit_of(self)
+        unit.was_named_root |= is_root and not unit.role.is_nested
         return is_root
 
     return check_is_root

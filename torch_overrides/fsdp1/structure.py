@@ -8,43 +8,61 @@ from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp._common_utils import TrainingState
 from torch.distributed.fsdp._flat_param import FlatParamHandle
 
-from .._compile import keep_wrappers_out_of_graphs
-from .._hierarchy import FSDP1_UNITS as UNITS
-from .._patching import Function, Patcher
-from .._torch_helpers import existing_instances
+from ..core.compile import keep_wrappers_out_of_graphs
+from ..core.registry import UNITS, existing_instances
+from ..patching.patcher import Function, Patcher
+from .unit import UNIT, Fsdp1Unit
 
 
 def install(patcher: Patcher) -> None:
     patcher.wrap(
-        FSDP, "__init__", _recording, takes=["self", "module"], uses=["_fsdp_wrapped_module"]
+        FSDP, "__init__", _record_unit, takes=["self", "module"], uses=["_fsdp_wrapped_module"]
     )
-    patcher.wrap(FlatParamHandle, "__init__", _noting_parameters, takes=["self", "params"])
-    patcher.wrap(FSDP, "_apply", _noting_conversion)
-    patcher.on_revert(UNITS.clear)
-    UNITS.add(*(unit for unit in existing_instances(FSDP) if "_state_dict_type" in vars(unit)))
-    patcher.on_revert(UNITS.subscribe(lambda _: keep_wrappers_out_of_graphs()))
+    patcher.wrap(FlatParamHandle, "__init__", _record_originals, takes=["self", "params"])
+    patcher.wrap(FSDP, "_apply", _notice_conversion)
+    patcher.on_revert(_forget_units)
+    _add(*(fsdp for fsdp in existing_instances(FSDP) if "_state_dict_type" in vars(fsdp)))
 
 
-def _recording(original: Function) -> Function:
+def _add(*instances: Any) -> None:
+    for fsdp in instances:
+        keep_wrappers_out_of_graphs()
+        buffers = (each for module in fsdp._ignored_modules for each in module.buffers())
+        UNITS.ignored.update((tensor, None) for tensor in (*fsdp._ignored_params, *buffers))
+    UNITS.add(*map(Fsdp1Unit, instances))
+
+
+def _forget_units() -> None:
+    for unit in UNITS.all(Fsdp1Unit):
+        UNITS.remove(unit)
+        del unit.fsdp.__dict__[UNIT]
+
+
+def _record_unit(original: Function) -> Function:
+    """A stock unit cannot tell whether another encloses it, so it takes itself for the root."""
+
     def __init__(self: FSDP, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)
-        UNITS.add(self)
+        _add(self)
 
     return __init__
 
 
-def _noting_parameters(original: Function) -> Function:
+def _record_originals(original: Function) -> Function:
+    """A module outside the unit that is tied to one of these keeps an untied copy, unnoticed."""
+
     def __init__(self: Any, params: Any, *args: Any, **kwargs: Any) -> None:
         original(self, params, *args, **kwargs)
-        for param in params:
-            UNITS.originals[param] = None
+        UNITS.originals.update((param, None) for param in params)
 
     return __init__
 
 
-def _noting_conversion(original: Function) -> Function:
+def _notice_conversion(original: Function) -> Function:
+    """.to(), .double() and the like replace the shard, and stock torch goes on with the old one."""
+
     def _apply(self: Any, *args: Any, **kwargs: Any) -> Any:
-        UNITS.changed()  # .to(), .double() and the like replace the flat parameter's storage
+        UNITS.epoch += 1
         if self._handle is not None and self.training_state is TrainingState.IDLE:
             # Or torch would hand the last step's gradient back to parameters that were zeroed.
             self._handle._reset_flat_param_grad_info_if_needed()

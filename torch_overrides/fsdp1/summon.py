@@ -1,8 +1,4 @@
-"""Keep a unit summoned when inference runs inside ``summon_full_params``.
-
-Stock torch reshards the unit after its forward, and the summon's write-back
-then takes the shard for the whole parameter and scrambles the weights.
-"""
+"""Keep a unit summoned when inference runs inside ``summon_full_params``."""
 
 from __future__ import annotations
 
@@ -14,42 +10,32 @@ from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import _runtime_utils
 from torch.distributed.fsdp._common_utils import HandleTrainingState, TrainingState
 
-from .._patching import Function, Patcher
-from .roles import Unit
+from ..patching.patcher import Function, Patcher, lend
 
 
 def install(patcher: Patcher) -> None:
-    patcher.wrap(FSDP, "forward", _staying_summoned)
+    patcher.wrap(FSDP, "forward", _stay_summoned)
 
 
-def _staying_summoned(original: Function) -> Function:
-    def forward(self: Unit, /, *args: Any, **kwargs: Any) -> Any:
+def _stay_summoned(original: Function) -> Function:
+    """Stock torch reshards after the forward, then writes the shard back as if it were whole."""
+
+    def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         if self.training_state is not TrainingState.SUMMON_FULL_PARAMS or torch.is_grad_enabled():
             return original(self, *args, **kwargs)
-        handle = self._handle
-        run = (
-            _in_low_precision
-            if handle and handle._uses_param_mixed_precision
-            else _on_summoned_weights
-        )
         try:
-            return run(self, lambda: original(self, *args, **kwargs))
+            if self._handle and self._handle._uses_param_mixed_precision:
+                return _in_low_precision(self, lambda: original(self, *args, **kwargs))
+            with lend(self, why="with no handle, torch neither gathers nor frees", _handle=None):
+                return original(self, *args, **kwargs)
         finally:
             self.training_state = TrainingState.SUMMON_FULL_PARAMS
 
     return forward
 
 
-def _on_summoned_weights(unit: Unit, forward: Callable[[], Any]) -> Any:
-    handle, unit._handle = unit._handle, None  # with no handle, torch neither gathers nor frees
-    try:
-        return forward()
-    finally:
-        unit._handle = handle
-
-
-def _in_low_precision(unit: Unit, forward: Callable[[], Any]) -> Any:
-    handle = unit._handle
+def _in_low_precision(fsdp: Any, forward: Callable[[], Any]) -> Any:
+    handle = fsdp._handle
     handle._training_state = HandleTrainingState.IDLE  # or torch would leave the inputs uncast
     summoned = getattr(handle.flat_param, "_full_prec_full_param_padded", None)
     if summoned is not None and summoned.untyped_storage().size() > 0 and handle.needs_unshard():
@@ -60,6 +46,6 @@ def _in_low_precision(unit: Unit, forward: Callable[[], Any]) -> Any:
     finally:
         # The full-precision copy is still allocated, so this does not communicate.
         handle._training_state = HandleTrainingState.SUMMON_FULL_PARAMS
-        stream = unit._device_handle.current_stream()
-        _runtime_utils._unshard(unit, handle, stream, stream)
+        stream = fsdp._device_handle.current_stream()
+        _runtime_utils._unshard(fsdp, handle, stream, stream)
         handle._use_unsharded_views(as_params=True)

@@ -1,1 +1,1 @@
-"""Overrides for fully_shard."""
+"""The adapter for fully_shard: the only code that writes its private state."""

@@ -2,92 +2,79 @@
 
 from __future__ import annotations
 
-import weakref
-
 from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 
-from .._hierarchy import FSDP2_UNITS as UNITS
-from .._patching import Function, Patcher
-from .units import WEIGHT_HOOKS, State, groups_of, is_in, put_in
-
-_AWAITING = "_overrides_awaiting"
-
-# States whose accumulated gradient is not reduced yet, in an order that all ranks share.
-_unsynced: weakref.WeakKeyDictionary[State, None] = weakref.WeakKeyDictionary()
+from ..core.passes import Role
+from ..patching.patcher import Function, Patcher
+from .groups import IDLE, POST_BACKWARD, PRE_BACKWARD, Group, State, groups_of
+from .unit import UNIT, Fsdp2Unit
 
 
 def install(patcher: Patcher) -> None:
     patcher.wrap(
         FSDPState,
         "_root_post_backward_final_callback",
-        _finishing_parts,
+        _finalise_every_unit,
         takes=["self"],
         uses=["all_states", "post_backward"],
     )
 
 
-def expect(entry: State) -> None:
-    entry._state_ctx.__dict__.setdefault(_AWAITING, set()).add(entry)
+def _finalise_every_unit(original: Function) -> Function:
+    """Stock torch expects each unit to have run, and loses what the others have accumulated."""
 
-
-def is_expected(entry: State) -> bool:
-    return entry in entry._state_ctx.__dict__.get(_AWAITING, ())
-
-
-def _finishing_parts(original: Function) -> Function:
     def _root_post_backward_final_callback(self: State) -> None:
-        context = self._state_ctx
-        if _unsynced:
-            _reduce_left_behind(self)
-        _mark_what_is_left_to_reduce(self)
+        unit, context = self.__dict__[UNIT], self._state_ctx
+        units = [state.__dict__[UNIT] for state in context.all_states if UNIT in state.__dict__]
+        if not getattr(context, "manual_backward_finalization", False):
+            _reduce_left_behind(units[0])
+        groups = groups_of(*context.all_states)
+        _mark_what_is_left_to_reduce(groups)
+        for each in units if [group for group in groups if not group.reduce_grads] else ():
+            if any(
+                not g.reduce_grads and g._training_state is not IDLE for g in groups_of(each.state)
+            ):
+                unit.tree.unsynced[each] = None
         original(self)
-        context.__dict__.pop(_AWAITING, None)
-        for handle in context.__dict__.pop(WEIGHT_HOOKS, {}).values():
-            handle.remove()
+        if unit.tree.forward is not None and context.iter_forward_root is None:
+            unit.tree.forward.end(backward_follows=True)
+        unit.tree.awaiting.clear()
+        for each in units:
+            while each.weight_hooks:
+                each.weight_hooks.pop().remove()
 
     return _root_post_backward_final_callback
 
 
-def _mark_what_is_left_to_reduce(member: State) -> None:
-    states = member._state_ctx.all_states
-    groups = groups_of(*states)
+def _mark_what_is_left_to_reduce(groups: list[Group]) -> None:
     for group in groups:
         if "_unsharded_param" not in group.fsdp_params[0].__dict__:
-            put_in(
-                group, "POST_BACKWARD"
-            )  # torch would look for a gradient on the gathered parameter
+            # It has never run, and torch would look for a gradient on the gathered parameter.
+            group._training_state = POST_BACKWARD
         elif (
             group._sharded_state._name_ == "UNSHARDED"
-            and is_in(group, "POST_BACKWARD")
+            and group._training_state is POST_BACKWARD
             and any(param._unsharded_param.grad is not None for param in group.fsdp_params)
         ):
-            put_in(group, "PRE_BACKWARD")  # a second reentrant checkpoint gave it more gradient
-    if [group for group in groups if not group.reduce_grads]:
-        for state in states:
-            if any(
-                not group.reduce_grads and not is_in(group, "IDLE") for group in groups_of(state)
-            ):
-                _unsynced[state] = None
+            group._training_state = PRE_BACKWARD  # a second reentrant checkpoint gave it more
 
 
-def _reduce_left_behind(current: State) -> None:
+def _reduce_left_behind(leader: Fsdp2Unit) -> None:
     """Reduce what parts of the model accumulated that this backward did not reach."""
-    context = current._state_ctx
-    if getattr(context, "manual_backward_finalization", False):
-        return
-    top = _top(current)
-    for state in list(_unsynced):
-        groups = groups_of(state)
-        if not all(group.reduce_grads for group in groups):
-            continue
-        if state._state_ctx is context:
-            del _unsynced[state]
+    trees = [leader.tree]
+    if leader.role is Role.LEADER:  # other parts of the model may have been initialised apart
+        top = (leader, *leader.ancestors())[-1]
+        trees = list(dict.fromkeys(unit.tree for unit in top.subtree()))
+    for tree in trees:
+        for unit in list(tree.unsynced):
+            groups = groups_of(unit.state)
+            if not all(group.reduce_grads for group in groups):
+                continue
+            if tree is not leader.tree:
+                unit.state._register_root_post_backward_final_callback()
+                continue
+            del tree.unsynced[unit]
             for group in groups:
-                if is_in(group, "IDLE") and "_unsharded_param" in group.fsdp_params[0].__dict__:
+                has_run = "_unsharded_param" in group.fsdp_params[0].__dict__
+                if has_run and group._training_state is IDLE:
                     group.post_backward()
-        elif _top(state) is top:  # initialised apart, so its own callback must do it
-            state._register_root_post_backward_final_callback()
-
-
-def _top(state: State) -> object:
-    return (state._modules[0], *UNITS.ancestors(state._modules[0]))[-1]

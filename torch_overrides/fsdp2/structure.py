@@ -1,94 +1,70 @@
-"""Record each FSDP2 unit as it is built, and keep it usable after a failed forward."""
+"""Record each FSDP2 unit as it is built, and keep it usable after a failed pass."""
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Callable
 from typing import Any
 
-from torch import nn
 from torch.distributed.fsdp._fully_shard import _fsdp_init
 from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 
-from .._compile import keep_wrappers_out_of_graphs
-from .._hierarchy import FSDP2_UNITS as UNITS
-from .._patching import Function, Patcher, require
-from .._torch_helpers import existing_instances, in_backward
-from .units import State, discard_failed_backward, finish_interrupted, state_of
+from ..core.compile import keep_wrappers_out_of_graphs
+from ..core.registry import UNITS, existing_instances
+from ..core.unit import Holder
+from ..patching.patcher import Function, Patcher, require
+from .groups import State
+from .unit import UNIT, Fsdp2Unit
 
 
 def install(patcher: Patcher) -> None:
     require(FSDPState, "_root_pre_forward", uses=["iter_forward_root", "_state_ctx", "_comm_ctx"])
-    patcher.wrap(FSDPState, "init", _recording, takes=["self", "modules", "device", "mp_policy"])
+    patcher.wrap(FSDPState, "init", _record_unit, takes=["self", "modules", "device", "mp_policy"])
     patcher.wrap(
-        _fsdp_init, "_get_managed_states", _noting_parameters, takes=["modules"], rebind_in="torch."
+        _fsdp_init, "_get_managed_states", _record_originals, takes=["modules"], rebind_in="torch."
     )
-    patcher.on_revert(UNITS.clear)
-    for state in existing_instances(FSDPState):
-        UNITS.add(*getattr(state, "_modules", ()))
-    patcher.on_revert(UNITS.subscribe(lambda _: keep_wrappers_out_of_graphs()))
-    add_hook_to_units(
-        patcher,
-        lambda unit: unit.register_forward_pre_hook(_Recovery(unit).before_forward, prepend=True),
-    )
-    add_forward_hook(patcher, lambda unit: _Recovery(unit).after_forward, grouped=False)
+    patcher.on_revert(_forget_units)
+    _add(*(Fsdp2Unit(each) for each in existing_instances(FSDPState) if "_modules" in vars(each)))
 
 
-def add_hook_to_units(patcher: Patcher, register: Callable[[nn.Module], Any]) -> None:
-    """Call ``register`` on every unit. It returns a handle to remove on revert, or None."""
-    handles: weakref.WeakKeyDictionary[State, list[Any]] = weakref.WeakKeyDictionary()
-
-    def attach(unit: nn.Module) -> None:
-        if (handle := register(unit)) is not None:
-            handles.setdefault(state_of(unit), []).append(handle)
-
-    patcher.on_revert(lambda: [handle.remove() for each in handles.values() for handle in each])
-    patcher.on_revert(UNITS.subscribe(attach))
+def _add(*units: Fsdp2Unit) -> None:
+    for unit in units:
+        keep_wrappers_out_of_graphs()
+        for module in unit.modules:
+            unit.hooks.append(module.register_forward_pre_hook(unit.before_forward, prepend=True))
+        if len(unit.modules) == 1:  # a group may be left open on purpose
+            unit.hooks.append(module.register_forward_hook(unit.after_forward, always_call=True))
+    UNITS.add(*units)
 
 
-def add_forward_hook(patcher: Patcher, make_hook: Function, grouped: bool) -> None:
-    """Run a hook after torch's own forward hook, also when the forward raised."""
-
-    def register(unit: nn.Module) -> Any:
-        if (len(state_of(unit)._modules) > 1) != grouped:
-            return None
-        return unit.register_forward_hook(make_hook(unit), always_call=True)
-
-    add_hook_to_units(patcher, register)
+def _forget_units() -> None:
+    for unit in UNITS.all(Fsdp2Unit):
+        UNITS.remove(unit)
+        del unit.state.__dict__[UNIT]
+        for hook in (*unit.hooks, *unit.weight_hooks):
+            hook.remove()
 
 
-class _Recovery:
-    def __init__(self, unit: nn.Module) -> None:
-        self._state = state_of(unit)
+def _record_unit(original: Function) -> Function:
+    """A stock unit cannot tell whether another encloses it, so it takes itself for the root."""
 
-    def before_forward(self, _module: nn.Module, _args: Any) -> None:
-        if self._state._state_ctx.post_backward_final_callback_queued:
-            discard_failed_backward(self._state)
-
-    def after_forward(self, _module: nn.Module, _args: Any, _output: Any) -> None:
-        state = self._state
-        if state._training_state._name_ != "FORWARD":  # torch's own hook has run
-            return
-        # Checkpointing ends its recomputation early by raising, and torch expects that.
-        if state._state_ctx.iter_forward_root in (state, None) and not in_backward():
-            finish_interrupted(state)
-
-
-def _recording(original: Function) -> Function:
     def init(self: State, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)
-        UNITS.add(*self._modules)
+        unit = Fsdp2Unit(self)
+        unit.stands_in = isinstance(unit.module, Holder)
+        unit.is_being_built = True
+        _add(unit)
+        unit.is_being_built = False
 
     return init
 
 
-def _noting_parameters(original: Function) -> Function:
+def _record_originals(original: Function) -> Function:
+    """Stock torch keeps no record of which parameters it has replaced, or was told to ignore."""
+
     def _get_managed_states(modules: Any, *args: Any, **kwargs: Any) -> Any:
         params, buffers = original(modules, *args, **kwargs)
-        for param in params:
-            UNITS.originals[param] = None
-        for param in (args[0] if args else kwargs.get("ignored_params")) or ():
-            UNITS.ignored[param] = None
+        ignored = (args[0] if args else kwargs.get("ignored_params")) or ()
+        UNITS.originals.update((param, None) for param in params)
+        UNITS.ignored.update((param, None) for param in ignored)
         return params, buffers
 
     return _get_managed_states

@@ -1,7 +1,6 @@
 """Have Lightning's FSDPStrategy call make_root on hand-wrapped models.
 
-Each installer runs only after its package has been imported, and reads it from
-``sys.modules``, so that Lightning stays optional.
+Each override is named after its package, which is read from ``sys.modules`` to keep it optional.
 """
 
 from __future__ import annotations
@@ -16,48 +15,43 @@ from torch import nn
 
 from _torch_overrides_switch import read_switch
 
-from .._hierarchy import FSDP1_UNITS
-from .._patching import Function, Patcher
-from ..rootless.clipping import clip_grad_norm_
-from ..rootless.no_sync import no_sync
-from ..rootless.root import make_root, root_of, roots_in
+from ..features.clipping import clip_grad_norm_
+from ..features.make_root.root import lacks_root, make_root, root_of, roots_in
+from ..features.no_sync import no_sync
+from ..patching.patcher import Function, Patcher
 
 OPT_OUT = "TORCH_OVERRIDES_LIGHTNING"
 _logger = logging.getLogger("torch_overrides")
 
 
-def install_fabric(patcher: Patcher, package: str = "lightning.fabric") -> None:
-    fsdp = sys.modules[f"{package}.strategies.fsdp"]
-    patcher.wrap(fsdp.FSDPStrategy, "setup_module", _making_root, takes=["self", "module"])
+def install_fabric(patcher: Patcher) -> None:
+    fsdp = sys.modules[f"{patcher.name}.strategies.fsdp"]
+    patcher.wrap(fsdp.FSDPStrategy, "setup_module", _give_a_root, takes=["self", "module"])
     patcher.wrap(
         fsdp.FSDPStrategy,
         "clip_gradients_norm",
-        _clipping,
+        _clip_without_a_wrapper,
         takes=["self", "module", "optimizer", "max_norm", "norm_type"],
     )
     patcher.wrap(
-        fsdp._FSDPBackwardSyncControl, "no_backward_sync", _accumulating, takes=["self", "module"]
+        fsdp._FSDPBackwardSyncControl,
+        "no_backward_sync",
+        _accumulate_without_a_wrapper,
+        takes=["self", "module"],
     )
 
 
-def install_trainer(patcher: Patcher, package: str = "lightning.pytorch") -> None:
-    fsdp = sys.modules[f"{package}.strategies.fsdp"]
-    patcher.wrap(fsdp.FSDPStrategy, "_setup_model", _making_root, takes=["self", "model"])
+def install_trainer(patcher: Patcher) -> None:
+    fsdp = sys.modules[f"{patcher.name}.strategies.fsdp"]
+    patcher.wrap(fsdp.FSDPStrategy, "_setup_model", _give_a_root, takes=["self", "model"])
 
 
-def install_standalone_fabric(patcher: Patcher) -> None:
-    install_fabric(patcher, "lightning_fabric")
+def _give_a_root(original: Function) -> Function:
+    """With no unit on top, the parameters outside the units are never synchronised."""
 
-
-def install_standalone_trainer(patcher: Patcher) -> None:
-    install_trainer(patcher, "pytorch_lightning")
-
-
-def _making_root(original: Function) -> Function:
     def set_up(self: Any, *args: Any, **kwargs: Any) -> nn.Module:
         model = original(self, *args, **kwargs)
-        has_root = model in FSDP1_UNITS or FSDP1_UNITS.parents(model)
-        if not has_root and FSDP1_UNITS.outermost(model) and read_switch(OPT_OUT) is not False:
+        if lacks_root(model) and read_switch(OPT_OUT) is not False:
             _make_root_and_say_so(model)
         return model
 
@@ -86,11 +80,9 @@ def _make_root_and_say_so(model: nn.Module) -> None:
         )
 
 
-def _has_made_root(module: nn.Module) -> bool:
-    return module not in FSDP1_UNITS and bool(roots_in(module))
+def _clip_without_a_wrapper(original: Function) -> Function:
+    """Fabric refuses to clip by norm unless the top module is an FSDP1 wrapper."""
 
-
-def _clipping(original: Function) -> Function:
     def clip_gradients_norm(
         self: Any,
         module: nn.Module,
@@ -100,7 +92,7 @@ def _clipping(original: Function) -> Function:
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        if not _has_made_root(module):
+        if not roots_in(module):
             return original(self, module, optimizer, max_norm, norm_type, *args, **kwargs)
         self.precision.unscale_gradients(optimizer)
         error_if_nonfinite = args[0] if args else kwargs.get("error_if_nonfinite", True)
@@ -111,10 +103,12 @@ def _clipping(original: Function) -> Function:
     return clip_gradients_norm
 
 
-def _accumulating(original: Function) -> Function:
+def _accumulate_without_a_wrapper(original: Function) -> Function:
+    """Fabric refuses no_backward_sync unless the top module is an FSDP1 wrapper."""
+
     def no_backward_sync(self: Any, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         enabled = args[0] if args else kwargs.get("enabled", True)
-        if enabled and _has_made_root(module):
+        if enabled and roots_in(module):
             return no_sync(module)
         return original(self, module, *args, **kwargs)
 

@@ -1,0 +1,121 @@
+"""A gather that stock torch would not issue waits for the other ranks, and can give up."""
+
+import datetime
+import os
+import time
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import ShardingStrategy
+from torch.testing._internal.common_utils import (
+    instantiate_parametrized_tests,
+    parametrize,
+    run_tests,
+)
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from harness.case import RankTest, apis, device, standalone, start_rank
+from harness.recording import meetings_of
+from harness.twins import Twins, from_every_rank
+from torch_overrides.core import meeting
+
+
+def generate(model, x):
+    return model.generate(x)
+
+
+def on_group(api, group):
+    return (
+        {"process_group": group}
+        if api == 1
+        else {"mesh": DeviceMesh.from_group(group, device().type)}
+    )
+
+
+@standalone
+@instantiate_parametrized_tests
+class TestMeeting(RankTest):
+    @property
+    def world_size(self):
+        return 3
+
+    def give_up(self, model, missing):
+        os.environ["TORCH_OVERRIDES_TIMEOUT"] = " 0.6"
+        facts = rf"Net.generate\(\) on rank {self.rank} .* {missing} did not"
+        with self.assertRaisesRegex(RuntimeError, f"{facts}.*TORCH_OVERRIDES_DISABLE=generate"):
+            model.generate(torch.ones(5, device=device()))
+        del os.environ["TORCH_OVERRIDES_TIMEOUT"]
+
+    @parametrize("api", apis())
+    def test_ranks_that_come_one_after_another_never_pair_up(self, api):
+        twins = Twins(api)
+        for rank, missing in enumerate(("ranks 1, 2", "ranks 0, 2", "ranks 0, 1")):
+            if self.rank == rank:
+                self.give_up(twins.model, missing)
+            dist.barrier()
+        if self.rank != 1:
+            self.give_up(twins.model, "rank 1")
+        dist.barrier()
+        twins.infer(generate)
+        twins.train()
+
+    @parametrize("api", apis())
+    def test_a_late_rank_is_named_in_a_warning_and_waited_for(self, api):
+        twins, meeting.WARN_AFTER_SECONDS = Twins(api), 0.5
+        dist.barrier()
+        time.sleep(2 * (self.rank == 2))
+        with self.our_warnings() as warned:
+            twins.infer(generate)
+        self.assertEqual(len(warned), self.rank != 2)
+        for message in warned:
+            self.assertRegex(message, r"Net.generate\(\).* rank 2 did not.* up to \d+ s")
+
+    def test_the_default_is_half_the_groups_timeout(self):
+        group = dist.new_group(timeout=datetime.timedelta(seconds=4))
+        twins = Twins(process_group=group)
+        if self.rank == 0:
+            with self.assertRaisesRegex(RuntimeError, "within 2 s"):
+                twins.infer(generate)
+
+    def test_the_store_does_not_grow(self):
+        twins = Twins()
+        store = dist.distributed_c10d._get_default_store()
+
+        def keys():
+            dist.barrier()
+            return max(from_every_rank(store.num_keys()))
+
+        before = keys()
+        if self.rank == 0:
+            self.give_up(twins.model, "ranks 1, 2")
+        dist.barrier()
+        self.assertEqual(meetings_of(lambda: [twins.infer(generate) for _ in range(10)]), 10)
+        self.assertEqual(keys(), before)
+
+    @parametrize("api", apis())
+    def test_no_meeting_where_nothing_must_be_gathered(self, api):
+        keep = {"sharding_strategy": ShardingStrategy.SHARD_GRAD_OP}
+        twins = Twins(api, **(keep if api == 1 else {"reshard_after_forward": False}))
+        counts = [meetings_of(lambda: twins.infer(generate)) for _ in range(2 + self.rank)]
+        self.assertEqual(counts, [1] + [0] * (1 + self.rank))
+
+    @parametrize("api", apis())
+    def test_only_the_units_own_ranks_meet(self, api):
+        group = dist.new_group([1, 2])
+        if self.rank > 0:
+            twins = Twins(api, **on_group(api, group))
+            self.assertEqual(meetings_of(lambda: twins.infer(generate)), 1)
+
+    def test_simulated_ranks_are_not_waited_for(self):
+        dist.barrier()
+        dist.destroy_process_group()
+        dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=8)
+        twins = Twins()
+        self.assertEqual(meetings_of(lambda: twins.model.generate(twins.batches()[0])), 0)
+        dist.destroy_process_group()
+        start_rank(self.rank, self.world_size, self.folder / "restored")
+
+
+if __name__ == "__main__":
+    run_tests()

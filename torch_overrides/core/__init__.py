@@ -1,0 +1,1 @@
+"""What a unit, a tree and a pass are. Knows neither FSDP API."""

@@ -1,0 +1,231 @@
+"""Which modules are units, and which unit encloses each module.
+
+Links point from a module up to its unit, weakly. A link is only a hint: modules get swapped,
+wrapped and cut out after sharding, so each is checked against the module tree before it is used.
+"""
+
+from __future__ import annotations
+
+import gc
+import weakref
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch.distributed as dist
+from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+if TYPE_CHECKING:
+    from .unit import Unit, Weight
+
+Path = tuple[str, ...]
+_WRAPPER_STEPS = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
+
+
+class _Link(NamedTuple):
+    top: weakref.ref[nn.Module]
+    """The enclosing unit's module."""
+    path: Path
+
+
+class Registry:
+    """Goes by identity throughout, because modules such as torchmetrics' redefine == and hash()."""
+
+    def __init__(self) -> None:
+        self.epoch = 0
+        """Rises whenever something cached about a tree of units may be out of date."""
+        self.originals: Any = WeakIdKeyDictionary()
+        """The parameters that units were built from, where something else still holds them."""
+        self.ignored: Any = WeakIdKeyDictionary()
+        """The parameters that the user told FSDP to leave alone."""
+        self.listeners: list[Callable[[Any], None]] = []
+        self._units: weakref.WeakValueDictionary[int, Unit] = weakref.WeakValueDictionary()
+        self._links: dict[int, list[_Link]] = {}
+        self._linked: dict[int, weakref.ref[nn.Module]] = {}
+        self._searched = True
+
+    def __contains__(self, module: nn.Module) -> bool:
+        return id(module) in self._units
+
+    def __bool__(self) -> bool:
+        return bool(self._units)
+
+    def of(self, module: nn.Module) -> Unit | None:
+        return self._units.get(id(module))
+
+    def all(self, kind: type = object) -> list[Any]:
+        # valuerefs() copies in one step, so another thread may be adding units meanwhile.
+        units = dict.fromkeys(ref() for ref in self._units.valuerefs())
+        return [unit for unit in units if unit is not None and isinstance(unit, kind)]
+
+    def add(self, *units: Unit) -> None:
+        self._units.update((id(module), unit) for unit in units for module in unit.modules)
+        self._searched = False
+        self.epoch += 1
+        for unit in units:
+            self._link_regions(*unit.modules)
+        for unit in units:
+            for listener in self.listeners:
+                listener(unit)
+
+    def remove(self, unit: Unit) -> None:
+        for module in unit.modules:
+            del self._units[id(module)]
+        self.epoch += 1
+
+    def subscribe(self, listener: Callable[[Any], None], kind: type = object) -> Callable[[], None]:
+        """Call ``listener`` with every unit of a kind, present and future. Returns how to stop."""
+
+        def listen(unit: Unit) -> None:
+            if isinstance(unit, kind):
+                listener(unit)
+
+        for unit in self.all(kind):
+            listener(unit)
+        self.listeners.append(listen)
+        return partial(self.listeners.remove, listen)
+
+    def region(self, top: nn.Module) -> Iterator[tuple[Path, nn.Module]]:
+        """Yield the modules below ``top``, down to and including the nearest units."""
+        seen = {id(top)}
+        stack: list[tuple[Path, nn.Module]] = [((), top)]
+        while stack:
+            path, module = stack.pop()
+            if path:
+                yield path, module
+                if module in self:
+                    continue
+            for name, child in list(module._modules.items())[::-1]:
+                if child is not None and id(child) not in seen:
+                    seen.add(id(child))
+                    stack.append(((*path, name), child))
+
+    def plain(self, top: nn.Module) -> list[nn.Module]:
+        """Return ``top`` and the modules below it that are in no further unit."""
+        return [top, *(module for _, module in self.region(top) if module not in self)]
+
+    def outermost(self, top: nn.Module) -> list[nn.Module]:
+        """Return the units' modules in ``top``, itself included, that no other in it encloses."""
+        return [top] if top in self else [each for _, each in self.region(top) if each in self]
+
+    def within(self, *tops: nn.Module) -> list[Any]:
+        units = dict.fromkeys(self.of(module) for top in tops for module in walk(top))
+        return [unit for unit in units if unit is not None]
+
+    def parents(self, module: nn.Module) -> list[Any]:
+        """Return the nearest enclosing units: several if trees share ``module``."""
+        if not (links := self._verified_links(module)) and not self._searched:
+            # A new unit may have been attached to a tree that was wrapped before it.
+            self._searched = True
+            self._link_regions(*(top for unit in self.all() for top in unit.modules))
+            links = self._verified_links(module)
+        return [self._units[id(link.top())] for link in links]
+
+    def ancestors(self, *modules: nn.Module) -> list[Any]:
+        """Return every enclosing unit, nearest first."""
+        found = list(dict.fromkeys(unit for module in modules for unit in self.parents(module)))
+        for unit in found:
+            found += [up for top in unit.modules for up in self.parents(top) if up not in found]
+        return found
+
+    def owners_outside(self, part: nn.Module) -> list[tuple[Any, list[Weight]]]:
+        """Return each unit outside ``part`` that owns weights of it, with those weights."""
+        inside = {id(module): module for module in walk(part)}
+        around = [
+            module
+            for key, module in inside.items()
+            if key in self._links
+            and any(id(link.top()) not in inside for link in self._verified_links(module))
+        ]
+        outside = [unit for unit in self.ancestors(*around) if id(unit.modules[0]) not in inside]
+        owned = (
+            (unit, [weight for weight in unit.weights() if id(weight.holder) in inside])
+            for unit in outside
+        )
+        return [(unit, weights) for unit, weights in owned if weights]
+
+    def owners(self, part: nn.Module) -> list[tuple[Any, list[Weight]]]:
+        """Return each unit, in ``part`` or around it, that owns weights of it, with those."""
+        inside = {id(module) for module in walk(part)}
+        owned = {
+            unit: [weight for weight in unit.weights() if id(weight.holder) in inside]
+            for unit in self.within(part)
+        }
+        owned.update(self.owners_outside(part))
+        return [(unit, weights) for unit, weights in owned.items() if weights]
+
+    def path(self, module: nn.Module) -> str:
+        """Name ``module`` as the unwrapped model does, starting from the model's class."""
+        steps: list[str] = []
+        while (parents := self.parents(module)) and not parents[0].stands_in:
+            link = self._links[id(module)][0]
+            steps[:0], module = link.path, link.top() or module
+        if parents:  # the path from a stand-in starts with the model that it stands in for
+            path = self._links[id(module)][0].path
+            steps[:0] = path[path.index("model") + 1 :]
+            module = parents[0].module.model
+        unit = self.of(module)
+        name = type(module if unit is None else unit.module).__name__.removeprefix("FSDP")
+        return ".".join([name, *(step for step in steps if step not in _WRAPPER_STEPS)])
+
+    def _link_regions(self, *tops: nn.Module) -> None:
+        for top in tops:
+            for path, module in self.region(top):
+                if id(module) not in self._links:
+                    self._linked[id(module)] = weakref.ref(
+                        module, partial(self._forget, id(module))
+                    )
+                links = self._links.setdefault(id(module), [])
+                links[:] = [link for link in links if link.top() is not top]
+                links.append(_Link(weakref.ref(top), path))
+
+    def _forget(self, key: int, _ref: object) -> None:
+        del self._links[key], self._linked[key]
+
+    def _verified_links(self, module: nn.Module) -> list[_Link]:
+        links = self._links.get(id(module), [])
+        for link in list(links):
+            top = link.top()
+            if top is None or top not in self or _follow(top, link.path) is not module:
+                links[:] = [other for other in links if other is not link]
+                self.epoch += 1
+                if top is not None and top in self:
+                    self._link_regions(top)  # it may only have moved, as under a checkpoint wrapper
+        return links
+
+
+UNITS = Registry()
+
+
+def walk(top: nn.Module) -> list[nn.Module]:
+    """As ``top.modules()``, which a model may have shadowed with an attribute of that name."""
+    found: dict[int, nn.Module] = {}
+    stack: list[Any] = [top]
+    while stack:
+        module = stack.pop()
+        if module is not None and id(module) not in found:
+            found[id(module)] = module
+            stack += list(module._modules.values())[::-1]
+    return list(found.values())
+
+
+def existing_instances(cls: type) -> list[Any]:
+    """Find the FSDP objects that were built before the overrides applied."""
+    if not dist.is_initialized():  # then there are none, and the search is not free
+        return []
+    objects = gc.get_objects()
+    # gc.freeze() hides objects; an instance, being younger, is hidden only if its class is.
+    if gc.get_freeze_count() and id(cls) not in map(id, objects):
+        gc.unfreeze()
+        objects = gc.get_objects()
+        gc.freeze()
+    return [found for found in objects if issubclass(type(found), cls)]
+
+
+def _follow(module: Any, path: Path) -> nn.Module | None:
+    for name in path:
+        module = module._modules[name] if name in module._modules else None  # noqa: SIM401 (TorchScript)
+        if module is None:
+            break
+    return module

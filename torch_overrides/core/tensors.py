@@ -1,0 +1,113 @@
+"""Find tensors in arguments and outputs, and tell their kinds apart."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.utils import _apply_to_tensors
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    # torch's own walkers rebuild each container, which not every output class allows.
+    if isinstance(value, (dict, list, tuple, set)):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _leaves(item)
+    elif hasattr(type(value), "__dataclass_fields__"):
+        for field in dataclasses.fields(value):
+            yield from _leaves(getattr(value, field.name, None))
+    else:
+        yield value
+
+
+def tensors_in(container: Any) -> list[torch.Tensor]:
+    """Return the tensors that FSDP would find in ``container``."""
+    return [leaf for leaf in _leaves(container) if isinstance(leaf, torch.Tensor)]
+
+
+def expects_backward(output: Any) -> bool:
+    """Whether ``output`` needs gradients, or has an object that may hide a tensor that does."""
+    return torch.is_grad_enabled() and any(
+        leaf.requires_grad
+        if isinstance(leaf, torch.Tensor)
+        else not isinstance(leaf, (int, float, str, type(None)))
+        for leaf in _leaves(output)
+    )
+
+
+def split_off_tensors(
+    args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[list[Any], Callable[[list[Any]], tuple[list[Any], dict[str, Any]]]]:
+    """Return the arguments that hold tensors, and a function that puts new ones in their place.
+
+    FSDP rebuilds the containers it moves and casts, which would turn an argument
+    such as transformers' ``LogitsProcessorList`` into a plain list.
+    """
+    values = dict([*enumerate(args), *kwargs.items()])
+    keys = [key for key, value in values.items() if tensors_in(value)]
+
+    def merge(replacements: list[Any]) -> tuple[list[Any], dict[str, Any]]:
+        merged = dict(values)
+        for key, new in zip(keys, replacements):
+            if list(map(id, tensors_in(new))) != list(map(id, tensors_in(values[key]))):
+                merged[key] = new  # else keep the caller's own container, which may be written to
+        return [merged[index] for index in range(len(args))], {key: merged[key] for key in kwargs}
+
+    return [values[key] for key in keys], merge
+
+
+def call_with_tensors_apart(
+    runner: Callable[..., Any], module: Any, get_method: Callable[[], Any], args: Any, kwargs: Any
+) -> Any:
+    """Call ``runner(module, work, tensors)``, where ``work`` calls the method with new tensors."""
+    tensors, merge = split_off_tensors(args, kwargs)
+
+    def work(prepared: list[Any]) -> Any:
+        merged_args, merged_kwargs = merge(prepared)
+        return get_method()(*merged_args, **merged_kwargs)
+
+    return runner(module, work, tensors)
+
+
+def full_tensor(value: Any) -> torch.Tensor:
+    """Gather a ShardedTensor or DTensor on every rank; return other tensors as they are."""
+    if hasattr(value, "full_tensor"):
+        return value.full_tensor()
+    if not is_sharded_tensor(value):
+        return value
+    group = value._process_group
+    device = dist.distributed_c10d._get_pg_default_device(group)
+    # ShardedTensor.gather() serves one rank only. The shards are disjoint, so a sum is exact.
+    whole = torch.zeros(value.size(), dtype=value.dtype, device=device)
+    for shard in value.local_shards():
+        spans = zip(shard.metadata.shard_offsets, shard.metadata.shard_sizes)
+        whole[tuple(slice(start, start + size) for start, size in spans)] = shard.tensor
+    dist.all_reduce(whole, group=group)
+    return whole
+
+
+def is_sharded_tensor(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and hasattr(type(value), "local_shards")
+
+
+def is_dtensor(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and hasattr(type(value), "to_local")
+
+
+def on_device(inputs: Any, device: torch.device) -> Any:
+    if all(tensor.device == device for tensor in tensors_in(inputs)):
+        return inputs
+    return _apply_to_tensors(lambda tensor: tensor.to(device), inputs)
+
+
+def sharded_over(tensor: Any) -> tuple[Any, ...]:
+    """Return the process groups whose ranks hold the other pieces of a DTensor."""
+    split = [dim for dim, placement in enumerate(tensor.placements) if not placement.is_replicate()]
+    return tuple(tensor.device_mesh.get_group(dim) for dim in split)

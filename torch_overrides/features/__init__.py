@@ -1,0 +1,1 @@
+"""What users see, written once against the ``Unit`` interface."""

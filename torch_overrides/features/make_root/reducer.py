@@ -1,0 +1,175 @@
+"""Average the gradients of replicated parameters at the end of a backward.
+
+Ranks may use different parameters, so the end is the only point of a backward that they all share,
+and NCCL needs one order of collectives on all ranks. DDP's own reducer must be shown each forward's
+outputs and allows one gradient per parameter. Here a parameter may be used through any part,
+outside every forward, or in several reentrant checkpoints, so only torch's bucketing is reused.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import threading
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.autograd import Variable
+
+from ...core.unit import Layout
+
+BUCKET_BYTES = 25 * 2**20  # as in DDP
+
+_serials = itertools.count()
+_lock = threading.Lock()  # autograd runs the hooks of each device on a thread of its own
+_running: Callable[[], _Backward | None] = lambda: None  # noqa: E731
+
+
+class Reducer:
+    def __init__(self, layout: Layout, after_no_sync: Callable[[], None]) -> None:
+        """``after_no_sync`` runs in the first backward that synchronises after one that did not."""
+        self.enabled = True
+        self.serial = next(_serials)
+        self._after_no_sync, self._skipped = after_no_sync, False
+        self._layout = layout
+        self._params: list[nn.Parameter] = []
+        self._sparse: set[int] = set()
+        self._hooks: list[Any] = []
+        self._buckets: list[_Bucket] = []
+        self._bucketed: list[tuple[int, torch.dtype]] = []
+
+    def watch(self, params: Iterable[nn.Parameter], sparse: Iterable[torch.Tensor] = ()) -> None:
+        """Synchronise ``params``, and no others, from now on."""
+        while self._hooks:
+            self._hooks.pop().remove()
+        self._params = [
+            param for param in params if param.is_floating_point() or param.is_complex()
+        ]
+        self._sparse = {id(param) for param in sparse}
+        hook = self.joining_hook()
+        for param in self._params:
+            # A frozen parameter takes no hook, but may be unfrozen later.
+            trainable = param.requires_grad
+            param.requires_grad_(True)
+            self._hooks.append(param.register_post_accumulate_grad_hook(hook))
+            param.requires_grad_(trainable)
+
+    def joining_hook(self) -> Callable[[torch.Tensor], None]:
+        """Return a tensor hook that has this reducer run at the end of the backward."""
+        # Weakly: the garbage collector cannot see through autograd's hold on a hook.
+        return torch.utils.hooks.unserializable_hook(functools.partial(_join, weakref.ref(self)))
+
+    def join_backward(self) -> None:
+        global _running
+        self._skipped |= not self.enabled
+        if not self.enabled or not self._params:
+            return
+        with _lock:
+            # The engine drops the callbacks of a backward that raised, which clears the reference.
+            backward = _running()
+            if backward is None or backward.is_over:
+                backward = _Backward()
+                _running = weakref.ref(backward)
+            if not backward.is_queued:
+                backward.queue()
+            backward.reducers.add(self)
+            skipped, self._skipped = self._skipped, False
+        if skipped:
+            self._after_no_sync()
+
+    def reduce(self) -> None:
+        trainable = [param for param in self._params if param.requires_grad]
+        bucketed = [(id(param), param.dtype) for param in trainable]
+        if bucketed != self._bucketed:
+            self._bucketed = bucketed
+            self._buckets = [_Bucket(params, self._layout) for params in _assign_buckets(trainable)]
+        for bucket in self._buckets:
+            bucket.send()
+        for bucket in self._buckets:
+            bucket.receive(self._sparse)
+
+
+def _join(reducer: weakref.ref[Reducer], _tensor: torch.Tensor) -> None:
+    if (alive := reducer()) is not None:
+        alive.join_backward()
+
+
+class _Backward:
+    """Runs the reducers that joined one backward, when its outermost graph ends."""
+
+    def __init__(self) -> None:
+        self.reducers: set[Reducer] = set()
+        self.is_queued = self.is_over = False
+        self._hooks: list[Any] = []
+
+    def queue(self, *_: Any) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+        self.is_queued = True
+        # Queued from a callback, to come after FSDP's own on every rank.
+        queue = Variable._execution_engine.queue_callback
+        queue(lambda: queue(self._finish))
+
+    def _finish(self) -> None:
+        # A reentrant checkpoint runs a backward inside a node, and other ranks may have none.
+        node = torch._C._current_autograd_node()
+        following = [each for each, _ in node.next_functions if each] if node else []
+        self._hooks = [each.register_prehook(self.queue) for each in following]
+        self.is_queued = False
+        if not following:
+            self.is_over = True
+            for reducer in sorted(self.reducers, key=lambda each: each.serial):
+                reducer.reduce()
+
+
+class _Bucket:
+    def __init__(self, params: list[nn.Parameter], layout: Layout) -> None:
+        self._params, self._groups = params, layout.groups
+        sizes = [param.numel() for param in params]
+        # After the gradients, one entry per parameter says whether any rank has a gradient for it.
+        self._buffer = params[0].new_zeros(sum(sizes) + len(params), device=layout.device)
+        *slots, self._used = self._buffer.split([*sizes, len(params)])
+        self._slots = [slot.view(param.shape) for slot, param in zip(slots, params)]
+
+    @torch.no_grad()
+    def send(self) -> None:
+        share = 1 / math.prod(group.size() for group in self._groups)
+        self._used.fill_(1)
+        for at, (param, slot) in enumerate(zip(self._params, self._slots)):
+            if param.grad is None:
+                slot.zero_()
+                self._used[at] = 0
+            else:  # divided first, so that a half-precision sum cannot overflow
+                torch.mul(param.grad.to_dense().to(slot.device), share, out=slot)
+        for group in self._groups[:-1]:
+            dist.all_reduce(self._buffer, group=group)
+        self._work: Any = dist.all_reduce(self._buffer, group=self._groups[-1], async_op=True)
+
+    @torch.no_grad()
+    def receive(self, sparse: set[int]) -> None:
+        self._work.wait()
+        # Reading the flags stalls the device, so do it only if they can matter.
+        used = self._used.tolist() if any(param.grad is None for param in self._params) else None
+        for at, (param, slot) in enumerate(zip(self._params, self._slots)):
+            if used is not None and not used[at]:
+                continue
+            if id(param) in sparse and (param.grad is None or param.grad.is_sparse):
+                param.grad = slot.to_sparse(1).to(param.device)
+            elif param.grad is None or param.grad.is_sparse:
+                param.grad = torch.empty_like(param).copy_(slot)
+            else:
+                param.grad.copy_(slot)
+
+
+def _assign_buckets(tensors: list[Any]) -> list[list[Any]]:
+    if not tensors:
+        return []
+    assignment, _ = dist._compute_bucket_assignment_by_size(
+        list(tensors), [BUCKET_BYTES], [False] * len(tensors)
+    )
+    return [[tensors[at] for at in indices] for indices in assignment]

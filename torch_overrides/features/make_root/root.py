@@ -1,0 +1,221 @@
+"""Make a plain module the root of its FSDP units."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from ...core.ranks import layouts_around, raise_together
+from ...core.registry import UNITS, walk
+from ...core.tensors import tensors_in
+from ...core.unit import Layout, Unit, Work
+from ...patching.activation import ACTIVATION
+from ...patching.patcher import Patcher
+from ..requirements import require_for
+from ..routing import route, unroute
+from . import survey
+from .reducer import BUCKET_BYTES, Reducer
+
+Model = TypeVar("Model", bound=nn.Module)
+_ROOT = "_overrides_root"
+
+
+def make_root(
+    model: Model, *, ignored_params: survey.Ignored = (), process_group: Any = None
+) -> Model:
+    """Make ``model``, a plain module that holds FSDP units, their root, in place.
+
+    The units then share streams and prefetching and reshard after forward.
+    Parameters outside them behave as under DDP, except ``ignored_params``
+    (parameters, buffers or modules), which stay rank-local. ``process_group`` is
+    needed only if the units span different ranks. Every rank must call this.
+    """
+    require_for(model, "make_root", "fsdp1_root", "fsdp2_entry")
+    if model in UNITS:
+        return model
+    root = root_of(model)
+    survey.refuse_by_shape(model, has_root=root is not None)
+    ignored = [*ignored_params, *(item for inner in roots_in(model) for item in inner.ignored)]
+    loose = survey.find_loose(model, ignored)
+    raise_together(survey.find_problem(model, loose), layouts_around(model)[0])
+    layout = None if root is None else root.layout
+    if layout is None and any(loose):
+        layout = survey.data_parallel_layout(model, process_group)
+    if root is None:
+        for inner in roots_in(model):
+            inner.dissolve()
+        root = model.__dict__[_ROOT] = MadeRoot(model)
+    root.synchronise(loose, ignored, layout)
+    return model
+
+
+def root_of(module: nn.Module) -> MadeRoot | None:
+    return module.__dict__.get(_ROOT)
+
+
+def lacks_root(model: nn.Module) -> bool:
+    """Whether ``model`` holds units, and none stands above them."""
+    return model not in UNITS and not UNITS.parents(model) and bool(UNITS.outermost(model))
+
+
+def roots_in(model: nn.Module) -> list[MadeRoot]:
+    return [root for module in walk(model) if (root := root_of(module)) is not None]
+
+
+class MadeRoot:
+    """What ``make_root`` attaches to a model."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self.loose = survey.Loose({}, {})
+        self.ignored: list[Any] = []
+        self.layout: Layout | None = None
+        self.reducer: Reducer | None = None
+        self._called_alone: set[int] = set()
+        tops = UNITS.outermost(model)
+        top_units: list[Any] = [UNITS.of(top) for top in tops]
+        self.stand_in = top_units[0].make_stand_in(model, top_units)
+        self._changes = Patcher()
+        # Containers too: a LightningModule's training_step calls them, never the model.
+        containers = [each for each in UNITS.plain(model)[1:] if len(UNITS.outermost(each)) > 1]
+        runner = self._run
+        for module in (model, *containers):
+            route(module, "forward", runner)
+            self._changes.on_revert(functools.partial(unroute, module, "forward", runner))
+        before = self.stand_in.before_top_unit
+        for hook in (
+            model.register_load_state_dict_post_hook(_after_load),
+            *(
+                top.register_forward_pre_hook(before, prepend=True, with_kwargs=True)
+                for top in tops
+            ),
+            *(
+                each.register_forward_hook(self._after_unit)
+                for each in walk(model)
+                if each in UNITS
+            ),
+        ):
+            self._changes.on_revert(hook.remove)
+        if _dissolve_all not in ACTIVATION.later_changes:
+            ACTIVATION.later_changes.on_revert(UNITS.subscribe(_dissolve_inside))
+            ACTIVATION.later_changes.on_revert(_dissolve_all)
+
+    def synchronise(self, loose: survey.Loose, ignored: list[Any], layout: Layout | None) -> None:
+        """Start every rank from the first one's new tensors, and average gradients from now on."""
+        known = {id(tensor) for tensors in self.loose for tensor in tensors.values()}
+        new = [
+            tensor for tensors in loose for tensor in tensors.values() if id(tensor) not in known
+        ]
+        self.ignored, self.layout = ignored, layout
+        if layout is not None:
+            _broadcast(new, layout)
+            self.reducer = self.reducer or Reducer(layout, self.stand_in.join_backward)
+        self.watch(loose)
+
+    def watch(self, loose: survey.Loose | None = None) -> None:
+        self._plain = UNITS.plain(self.model)
+        self._children = self._child_ids()
+        self.loose = loose or survey.find_loose(self.model, self.ignored)
+        if self.reducer is not None:
+            sparse = [
+                module.weight
+                for module in walk(self.model)
+                if isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.sparse
+            ]
+            self.reducer.watch(self.loose.parameters.values(), sparse)
+
+    def dissolve(self) -> None:
+        self._changes.revert()
+        if self.reducer is not None:
+            self.reducer.watch(())
+        del self.stand_in.unit.module.model, self.model.__dict__[_ROOT]
+
+    def _child_ids(self) -> list[int]:
+        return [
+            id(child)
+            for module in self._plain
+            for child in (*module._modules.values(), *module._parameters.values())
+        ]
+
+    def _warn_of_new_parameters(self) -> None:
+        if self._child_ids() == self._children:
+            return
+        self._plain = UNITS.plain(self.model)
+        self._children = self._child_ids()
+        known = set(map(id, self.loose.parameters.values()))
+        found = survey.find_loose(self.model, self.ignored).parameters
+        if new := [name for name, param in found.items() if id(param) not in known]:
+            warnings.warn(
+                f"{new[0]} was added to {type(self.model).__name__} after make_root and is not "
+                "synchronised. Call torch_overrides.make_root(model) again, on every rank.",
+                stacklevel=2,
+            )
+
+    def _run(self, _module: nn.Module, work: Work, tensors: list[Any]) -> Any:
+        if self.stand_in.unit.tree.forward is None:
+            self._warn_of_new_parameters()
+        return self._join_on_backward(self.stand_in.run(lambda: work(tensors)))
+
+    def _after_unit(self, module: nn.Module, _args: Any, output: Any) -> None:
+        forward = self.stand_in.unit.tree.forward
+        if forward is not None and forward.entry is self.stand_in.unit:
+            return
+        # Units are being called on their own. One that comes round again marks a new step.
+        if id(module) in self._called_alone or not self._called_alone:
+            self._called_alone.clear()
+            self._warn_of_new_parameters()
+        self._called_alone.add(id(module))
+        self._join_on_backward(output)
+
+    def _join_on_backward(self, output: Any) -> Any:
+        """Have the reducer run on this rank even if only other ranks use its parameters."""
+        if self.reducer is not None and torch.is_grad_enabled():
+            hook = self.reducer.joining_hook()
+            for tensor in tensors_in(output):
+                if tensor.grad_fn is not None:
+                    tensor.register_hook(hook)
+        return output
+
+
+def _after_load(model: nn.Module, _incompatible_keys: Any) -> None:
+    if (root := root_of(model)) is not None:
+        root.watch()  # assign=True replaces the parameters
+
+
+def _dissolve_all() -> None:
+    holders = [unit.module for unit in UNITS.all() if unit.stands_in]
+    for root in (root for holder in holders for root in roots_in(holder)):
+        if root.reducer is not None:
+            warnings.warn(
+                f"torch_overrides.revert() undoes make_root: the parameters of "
+                f"{type(root.model).__name__} outside its units are no longer synchronised.",
+                stacklevel=5,
+            )
+        root.dissolve()
+
+
+def _dissolve_inside(unit: Unit) -> None:
+    """A real unit around the model takes over its loose parameters and its units."""
+    for module in (
+        () if unit.stands_in else (each for top in unit.modules for each in UNITS.plain(top))
+    ):
+        if (root := root_of(module)) is not None:
+            root.dissolve()
+
+
+@torch.no_grad()
+def _broadcast(tensors: list[torch.Tensor], layout: Layout) -> None:
+    if not tensors:
+        return
+    # As bytes, because no backend takes every dtype.
+    staged = [each.to(layout.device).contiguous().view(-1).view(torch.uint8) for each in tensors]
+    for group in layout.groups:
+        dist._broadcast_coalesced(group, staged, BUCKET_BYTES, 0)
+    for tensor, received in zip(tensors, staged):
+        if tensor.data_ptr() != received.data_ptr():
+            tensor.copy_(received.view(tensor.dtype).view(tensor.shape))

@@ -1,0 +1,124 @@
+"""Find out what lies outside a model's units, and refuse what make_root cannot do right."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from ...core.ranks import gather_objects, layouts_around
+from ...core.registry import UNITS, walk
+from ...core.tensors import is_dtensor
+from ...core.unit import Layout
+
+Ignored = Iterable["torch.Tensor | nn.Module"]
+
+
+class Loose(NamedTuple):
+    """The tensors outside every unit that all ranks should hold alike, by name."""
+
+    parameters: dict[str, nn.Parameter]
+    buffers: dict[str, torch.Tensor]
+
+
+def refuse_by_shape(model: nn.Module, has_root: bool) -> None:
+    apis = {type(unit) for unit in UNITS.within(model)}
+    if not apis:
+        raise ValueError(_refusal(model, "it holds no FSDP unit. Shard its blocks first."))
+    if len(apis) > 1:
+        why = "it mixes FullyShardedDataParallel and fully_shard. Use one of the two."
+        raise ValueError(_refusal(model, why))
+    if not has_root and UNITS.parents(model):
+        why = "it is part of a model that has a root. Pass the outermost module."
+        raise ValueError(_refusal(model, why))
+
+
+def find_loose(model: nn.Module, ignored: Ignored) -> Loose:
+    skipped = {id(tensor) for tensor in _tensors_of([*ignored, *_managed_elsewhere(model)])}
+    loose = Loose({}, {})
+    for path, module in (((), model), *UNITS.region(model)):
+        if module in UNITS:
+            continue
+        pairs: Any = zip(loose, (module._parameters, module._buffers))
+        for found, own in pairs:
+            for name, tensor in own.items():
+                if tensor is not None and id(tensor) not in skipped:
+                    skipped.add(id(tensor))  # tied: once is enough
+                    found[".".join((*path, name))] = tensor
+    return loose
+
+
+def find_problem(model: nn.Module, loose: Loose) -> str | None:
+    on_meta = [
+        name
+        for name, tensor in (*model.named_parameters(), *model.named_buffers())
+        if tensor.is_meta
+    ]
+    if on_meta:
+        return _refusal(model, f"{on_meta[0]} is on the meta device. Materialise the model first.")
+    for name, param in loose.parameters.items():
+        if param in UNITS.originals:
+            return _refusal(
+                model,
+                f"{name} is outside every unit but tied to a weight that FSDP has sharded. Put the "
+                "modules that share it in one unit, or leave them all unwrapped.",
+            )
+        if is_dtensor(param) or nn.parameter.is_lazy(param):
+            return _refusal(
+                model,
+                f"{name} is outside every unit and is a DTensor or not initialised yet. Put it in "
+                "a unit, or pass it in ignored_params.",
+            )
+    first, *others = (unit.shared_settings() for unit in UNITS.within(model))
+    for setting, value in first.items():
+        if any(other[setting] != value for other in others):
+            return _refusal(model, f"its units differ in {setting}. Give them all one value.")
+    return None
+
+
+def data_parallel_layout(model: nn.Module, process_group: Any) -> Layout:
+    """Return the groups to average over. Collective under hybrid sharding."""
+    layouts = layouts_around(model)
+    if process_group is not None:
+        return Layout((process_group,), layouts[0].device)
+    candidates = set()
+    for layout in layouts:
+        first, *others = layout.groups
+        candidates.add(tuple(sorted(gather_objects(dist.get_process_group_ranks(first), others))))
+    if len(candidates) > 1:
+        raise ValueError(
+            _refusal(
+                model,
+                f"its units span different ranks, {sorted(candidates)}, so the group to average "
+                "over is ambiguous. Pass process_group.",
+            )
+        )
+    return layouts[0]
+
+
+def _refusal(model: nn.Module, why: str) -> str:
+    return f"make_root cannot take this {type(model).__name__}: {why}"
+
+
+def _managed_elsewhere(model: nn.Module) -> list[Any]:
+    """List what the user told FSDP to ignore, and what DDP already synchronises."""
+    return [
+        *UNITS.ignored,
+        *(each for each in walk(model) if isinstance(each, DistributedDataParallel)),
+    ]
+
+
+def _tensors_of(items: Ignored) -> list[torch.Tensor]:
+    tensors: list[torch.Tensor] = []
+    for item in items:
+        if isinstance(item, nn.Module):
+            tensors += [*item.parameters(), *item.buffers()]
+        elif isinstance(item, torch.Tensor):
+            tensors.append(item)
+        else:
+            raise TypeError(f"ignored_params takes parameters, buffers and modules, not {item!r}")
+    return tensors

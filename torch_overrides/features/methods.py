@@ -1,0 +1,128 @@
+"""Treat methods other than ``forward`` as forward passes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch.distributed.fsdp as torch_fsdp
+from torch import nn
+
+from ..core.registry import UNITS, walk
+from ..core.unit import Unit, Work
+from ..patching.activation import ACTIVATION, require_working
+from ..patching.patcher import Function, Patcher
+from .requirements import require_for
+from .routing import Routed, route, unroute
+
+
+def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
+    """Have FSDP gather ``module``'s weights around ``method_name``, as it does around ``forward``.
+
+    Works on FSDP1 and FSDP2, for inference and training. Every rank must then
+    call the method together. Does nothing if ``module`` is not sharded.
+    """
+    require_working("forward_methods", "register_fsdp_forward_method")
+    require_for(module, "register_fsdp_forward_method", "fsdp1_entry", "fsdp2_entry")
+    _register(module, method_name)
+
+
+def install_registration(patcher: Patcher) -> None:
+    if hasattr(torch_fsdp, "register_fsdp_forward_method"):
+        # Everywhere, because sorted imports put torch's name above `import torch_overrides`.
+        patcher.wrap(
+            torch_fsdp,
+            "register_fsdp_forward_method",
+            _register_on_both_apis,
+            takes=["module", "method_name"],
+            rebind_in="",
+        )
+
+
+def install_generate(patcher: Patcher) -> None:
+    patcher.on_revert(_unroute_generate)
+    patcher.on_revert(UNITS.subscribe(_route_generate))
+
+
+def _register_on_both_apis(original: Function) -> Function:
+    """Stock torch ignores an FSDP1 module without a word, and the method then runs on shards."""
+
+    def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
+        if not _register(module, method_name):
+            original(module, method_name)
+
+    return register_fsdp_forward_method
+
+
+def _register(module: nn.Module, name: str) -> bool:
+    """Register the method if ``module`` is a unit, or what one directly wraps."""
+    wrapping = (unit for unit in UNITS.parents(module) if unit.module is module)
+    unit = UNITS.of(module) or next(wrapping, None)
+    if unit is None or not ACTIVATION.is_working(unit.entry_override):
+        return False
+    holder = module if unit.torch_registers_methods else _holder_of(module, name)
+    if holder is None or not callable(getattr(module, name, None)):
+        raise ValueError(f"{type(module).__name__} does not have a method {name}")
+    if name != "forward" or not _is_wrapper(module):
+        unroute(holder, name, _run_generate)
+        route(holder, name, _run_registered)
+    return True
+
+
+def _is_wrapper(module: nn.Module) -> bool:
+    unit = UNITS.of(module)
+    return unit is not None and unit.module is not module and len(unit.modules) == 1
+
+
+def _holder_of(module: nn.Module, name: str) -> nn.Module | None:
+    """Find the module that defines ``name``, behind wrappers that forward attribute look-ups."""
+    holders = [each for each in walk(module) if _defines(each, name)]
+    bound_to = getattr(getattr(module, name, None), "__self__", None)
+    return next((each for each in holders if each is bound_to), holders[0] if holders else None)
+
+
+def _defines(module: nn.Module, name: str) -> bool:
+    method = module.__dict__.get(name) or getattr(type(module), name, None)
+    return callable(method) and not _is_wrapper(module)
+
+
+def _unit_around(module: nn.Module) -> Any:
+    return UNITS.of(module) or next(iter(UNITS.parents(module)), None)
+
+
+def _run_registered(module: nn.Module, work: Work, tensors: list[Any]) -> Any:
+    unit = _unit_around(module)
+    if unit is None or not (unit.module is module or module in UNITS or UNITS.owners(module)):
+        return work(tensors)
+    if not unit.torch_registers_methods:
+        unit.meet(f"A registered method of {UNITS.path(module)}", "forward_methods")
+    return unit.run_as_forward(work, tensors)
+
+
+def _route_generate(unit: Unit) -> None:
+    # On each module that defines it, so that unwrapped models and PEFT's layers reach it too.
+    for module in (each for top in unit.modules for each in UNITS.plain(top)):
+        is_routed = isinstance(module.__dict__.get("generate"), Routed)
+        if _defines(module, "generate") and not is_routed and _can_gather_for(unit, module):
+            route(module, "generate", _run_generate, is_asked_for=False)
+
+
+def _unroute_generate() -> None:
+    for module in (
+        each for unit in UNITS.all() for top in unit.modules for each in UNITS.plain(top)
+    ):
+        unroute(module, "generate", _run_generate)
+
+
+def _can_gather_for(unit: Unit, module: nn.Module) -> bool:
+    inside = {id(each) for each in UNITS.plain(module)}
+    return ACTIVATION.is_working(unit.entry_override) and any(
+        id(weight.holder) in inside for weight in unit.weights()
+    )
+
+
+def _run_generate(module: nn.Module, work: Work, tensors: list[Any]) -> Any:
+    unit = _unit_around(module)
+    if unit is None or not _can_gather_for(unit, module):
+        return work(tensors)  # it has been cut out of the model
+    unit.meet(f"{UNITS.path(module)}.generate()", "generate")
+    return unit.run_gathered(work, tensors)

@@ -1,0 +1,36 @@
+"""Accumulate gradients without communication, on any sharded model."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+from ..core.registry import UNITS
+from ..patching.patcher import lend
+from .make_root.root import roots_in
+from .requirements import require_for
+
+
+@contextlib.contextmanager
+def no_sync(model: nn.Module) -> Iterator[None]:
+    """Keep gradients local in this context; the first backward after it reduces them all.
+
+    ``model`` is an FSDP1 or FSDP2 model, with a real root or one from ``make_root``.
+    """
+    require_for(model, "no_sync", "fsdp1_root", "fsdp2_entry")
+    roots = roots_in(model)
+    units: list[Any] = [
+        *(root.stand_in.unit for root in roots),
+        *map(UNITS.of, UNITS.outermost(model)),
+    ]
+    with contextlib.ExitStack() as stack:
+        for unit in dict.fromkeys(units):
+            stack.enter_context(unit.no_sync())
+        for root in roots:
+            root.stand_in.initialise()  # the next backward finds what accumulated through it
+            if root.reducer is not None:
+                stack.enter_context(lend(root.reducer, why="no_sync", enabled=False))
+        yield

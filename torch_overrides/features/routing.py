@@ -1,0 +1,71 @@
+"""Send one method of one module through a runner, unseen by copies and pickles."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from ..core.compile import is_compiling, traced
+from ..core.tensors import call_with_tensors_apart
+from ..core.unit import Work
+
+Runner = Callable[[Any, Work, list[Any]], Any]
+"""Called with the module, its method, and the arguments that hold tensors."""
+
+
+class Routed:
+    """Stands in a module's ``__dict__`` for the method."""
+
+    def __init__(self, module: nn.Module, name: str, runner: Runner, is_asked_for: bool) -> None:
+        functools.update_wrapper(self, getattr(module, name), updated=())
+        self.__self__, self.name, self.runner = module, name, runner
+        self.previous = module.__dict__.get(name)
+        self.is_asked_for = is_asked_for
+        """If the user did not ask for the routing, compiled code must not notice it."""
+
+    @traced
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not self.is_asked_for and is_compiling():
+            return self.__wrapped__(*args, **kwargs)  # type: ignore[attr-defined]
+        return call_with_tensors_apart(self.runner, self.__self__, self._inner, args, kwargs)
+
+    @property
+    def __func__(self) -> Callable[..., Any]:
+        """For libraries that wrap a method by taking it apart, as accelerate does."""
+        function = getattr(self._inner(), "__func__", None)
+        if function is None:
+            raise AttributeError("__func__")
+        return functools.wraps(function)(lambda _, /, *args, **kwargs: self(*args, **kwargs))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A copy holds no sharded weights, so it gets the plain method, bound to itself.
+        return operator.getitem, ((self._inner(),), 0)
+
+    def _inner(self) -> Any:
+        if self.previous is not None:
+            return self.previous
+        kind = type(self.__self__)  # looked up each time, since sharding changes the class
+        return inspect.getattr_static(kind, self.name).__get__(self.__self__, kind)
+
+
+def route(module: nn.Module, name: str, runner: Runner, is_asked_for: bool = True) -> None:
+    """Make ``module.name(...)`` go through ``runner``. Repeats are harmless."""
+    if not _is_routed(module, name, runner):
+        module.__dict__[name] = Routed(module, name, runner, is_asked_for)
+
+
+def unroute(module: nn.Module, name: str, runner: Runner) -> None:
+    if _is_routed(module, name, runner):
+        previous = module.__dict__.pop(name).previous
+        if previous is not None:
+            module.__dict__[name] = previous
+
+
+def _is_routed(module: nn.Module, name: str, runner: Runner) -> bool:
+    method = module.__dict__.get(name)
+    return isinstance(method, Routed) and method.runner is runner

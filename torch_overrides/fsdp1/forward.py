@@ -1,0 +1,149 @@
+"""Let a forward enter through any unit. See [Note: Root and entry unit]."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+from torch.distributed.fsdp import _runtime_utils
+from torch.distributed.fsdp._common_utils import HandleTrainingState, TrainingState
+
+from ..core.passes import ForwardPass, Role
+from ..core.tensors import expects_backward, in_backward, tensors_in
+from ..patching.patcher import Function, Patcher, lend, require
+from . import backward
+from .handles import handles_of, must_gather, reshards_after_forward
+from .unit import UNIT, Fsdp1Unit
+
+
+def install(patcher: Patcher) -> None:
+    require(
+        _runtime_utils,
+        "_root_pre_forward",
+        takes=["state", "module", "args", "kwargs"],
+        uses=["_is_root", "_all_fsdp_states", "_all_handles", "_wait_for_computation_stream"],
+    )
+    require(_runtime_utils, "_reshard", takes=["state", "handle", "free_unsharded_flat_param"])
+    patcher.wrap(
+        FSDP, "forward", _enter_anywhere, uses=["_root_pre_forward", "_post_forward_reshard"]
+    )
+    patcher.wrap(
+        _runtime_utils,
+        "_post_forward_reshard",
+        _keep_the_leaders_weights,
+        takes=["state", "handle"],
+        uses=["_is_root"],
+        rebind_in="torch.",
+    )
+    backward.install(patcher)
+
+
+def _enter_anywhere(original: Function) -> Function:
+    """Only a stock root casts its inputs and waits for the optimizer, so a part does neither."""
+
+    def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        unit = self.__dict__[UNIT]
+        if unit.tree.forward is not None:
+            return original(self, *args, **kwargs)
+        return (_recompute if in_backward() else _enter)(original, unit, args, kwargs)
+
+    return forward
+
+
+def _enter(original: Function, unit: Fsdp1Unit, args: Any, kwargs: Any) -> Any:
+    fsdp = unit.fsdp
+    unit.settle()
+    _runtime_utils._lazy_init(fsdp, fsdp)
+    tree, units = unit.tree, unit.subtree()
+    if tree.failed_backward is not None:
+        tree.warn_of_failed_backward()
+    if not unit.has_been_entry and unit.role is Role.ROOT:
+        _restart_forward_order(fsdp._exec_order_data)
+    unit.has_been_entry = True
+    if fsdp._use_full_prec_in_eval:
+        fsdp._needs_buffer_dtype_restore_check = True  # another entry may have upcast them
+    # A real root that runs twice is left to torch, which gathers each unit once for both.
+    if torch.is_grad_enabled() and (
+        unit.stands_in or any(each.role is not Role.ROOT for each in (unit, *tree.awaiting))
+    ):
+        tree.shared.update(each for each in units if each.is_armed())
+    forward, backward_follows = ForwardPass(unit), torch.is_grad_enabled()
+    try:
+        if not fsdp._is_root:
+            inputs = tensors_in((args, kwargs))
+            # Reentrant checkpointing runs its first forward with gradients off.
+            if torch.is_grad_enabled() or any(tensor.requires_grad for tensor in inputs):
+                unit.entry_dtypes.add(tuple(tensor.dtype for tensor in inputs))
+            args, kwargs = unit.root_duties(args, kwargs)
+        output = original(fsdp, *args, **kwargs)
+        if unit.role is not Role.ROOT:
+            backward_follows = expects_backward(output)
+        return output
+    except BaseException:
+        _finish_interrupted(forward, units)
+        raise
+    finally:
+        if fsdp.forward_prefetch:
+            _drop_unused_prefetches(units)
+        forward.end(backward_follows)
+
+
+def _recompute(original: Function, unit: Fsdp1Unit, args: Any, kwargs: Any) -> Any:
+    """Repeat a checkpointed forward, casting its inputs only if the first run did."""
+    _runtime_utils._lazy_init(unit.fsdp, unit.fsdp)
+    dtypes = unit.entry_dtypes
+    if dtypes and tuple(tensor.dtype for tensor in tensors_in((args, kwargs))) in dtypes:
+        # Over no units: their gradients and prefetches belong to the running backward.
+        args, kwargs = unit.root_duties(args, kwargs, over=[])
+    forward = ForwardPass(unit, is_recomputed=True)
+    try:
+        return original(unit.fsdp, *args, **kwargs)
+    finally:
+        forward.end(backward_follows=False)
+
+
+def _keep_the_leaders_weights(original: Function) -> Function:
+    """A part that runs first is a root on stock, and keeps its weights. It still keeps them."""
+
+    def _post_forward_reshard(state: Any, handle: Any) -> None:
+        unit = state.__dict__.get(UNIT)
+        forward = unit and unit.tree.forward
+        if forward is None or unit.role is Role.ROOT:
+            return original(state, handle)
+        keeps = forward.entry is unit and not forward.is_recomputed and unit.role.leads
+        if keeps == state._is_root:
+            return original(state, handle)
+        with lend(state, why="torch frees after forward unless it finds a root", _is_root=keeps):
+            original(state, handle)
+
+    return _post_forward_reshard
+
+
+def _restart_forward_order(order: Any) -> None:
+    """Forward prefetch follows the first iteration, which must be the root's and not a part's."""
+    for handle in order.handles_pre_forward_order:
+        handle._pre_forward_order_index = None
+    order.handles_pre_forward_order.clear()
+    order._iter = 0
+
+
+def _drop_unused_prefetches(units: list[Fsdp1Unit]) -> None:
+    for unit in units:
+        for handle in handles_of([unit]):
+            handle._needs_pre_forward_unshard = False
+            if handle._prefetched and handle._training_state is HandleTrainingState.IDLE:
+                unit.make_idle(free=reshards_after_forward(handle))
+
+
+def _finish_interrupted(forward: ForwardPass, units: list[Fsdp1Unit]) -> None:
+    """End a forward that raised. See [Note: How long weights stay gathered]."""
+    frees = forward.has_freed_weights()
+    for unit in reversed(units):
+        fsdp = unit.fsdp
+        if fsdp.training_state is TrainingState.FORWARD_BACKWARD:
+            reshards = frees and not must_gather(fsdp._handle)
+            reshard = _runtime_utils._post_forward_reshard if reshards else None
+            output = torch.empty(0, requires_grad=True)  # so that all ranks prefetch alike
+            _runtime_utils._post_forward(fsdp, fsdp._handle, reshard, fsdp, None, output)
+            unit.make_idle(free=False)

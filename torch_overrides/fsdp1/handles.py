@@ -1,0 +1,43 @@
+"""Questions about a FlatParamHandle, which holds a unit's weights as one flat parameter."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch.distributed.fsdp import _runtime_utils
+from torch.distributed.fsdp._common_utils import HandleTrainingState
+
+Handle = Any  # torch does not type its private attributes
+HOOK_STATE = "_post_backward_hook_state"
+
+
+def storage_is_current(handle: Handle) -> bool:
+    """Whether the flat parameter's buffers exist and no conversion has outdated them."""
+    flat_param = handle.flat_param
+    shard = getattr(flat_param, "_local_shard", None)
+    if shard is None:
+        return False
+    if handle._training_state is not HandleTrainingState.IDLE or handle._prefetched:
+        return True  # the parameter holds gathered data, which must not be taken for the shard
+    if (flat_param.dtype, flat_param.device) != (shard.dtype, shard.device):
+        return False
+    return handle._offload_params or flat_param.data_ptr() == shard.data_ptr()
+
+
+def is_gathered(handle: Handle) -> bool:
+    buffer = handle.flat_param.__dict__.get("_full_param_padded")
+    return buffer is not None and buffer.untyped_storage().size() > 0
+
+
+def must_gather(handle: Handle | None) -> bool:
+    if handle is None or not handle.uses_sharded_strategy:
+        return False
+    return not storage_is_current(handle) or handle.needs_unshard()
+
+
+def reshards_after_forward(handle: Handle) -> bool:
+    return handle._sharding_strategy in _runtime_utils.RESHARD_AFTER_FORWARD_HANDLE_STRATEGIES
+
+
+def handles_of(units: list[Any]) -> list[Handle]:
+    return [unit.fsdp._handle for unit in units if unit.fsdp._handle is not None]

@@ -1,0 +1,199 @@
+"""Let the module tree decide the root. See [Note: Adoption]."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import _runtime_utils, _traversal_utils, _unshard_param_utils
+from torch.distributed.fsdp._common_utils import TrainingState
+
+from ..core.passes import Role, Tree
+from ..core.registry import UNITS
+from ..core.tensors import in_backward
+from ..patching.patcher import Function, Patcher, require
+from . import root_only_calls
+from .handles import handles_of, storage_is_current
+from .unit import UNIT, Fsdp1Unit, unit_of
+
+
+def install(patcher: Patcher) -> None:
+    require(
+        _runtime_utils, "_get_buffers_and_dtypes_for_computation", takes=["state", "root_module"]
+    )
+    require(_runtime_utils, "_cast_buffers_to_dtype_and_device", takes=["buffers", "buffer_dtypes"])
+    patcher.wrap(
+        _runtime_utils,
+        "_lazy_init",
+        _initialise_by_structure,
+        takes=["state", "root_module"],
+        uses=["_is_root", "_all_fsdp_states", "_share_state_and_init_handle_attrs"],
+        rebind_in="torch.",
+    )
+    patcher.wrap(
+        _runtime_utils,
+        "_share_state_and_init_handle_attrs",
+        _adopt_inner_units,
+        takes=["root_state", "root_module"],
+        uses=["_exec_order_data", "_unshard_stream", "init_flat_param_attributes"],
+    )
+    patcher.wrap(
+        _runtime_utils.FlatParamHandle,
+        "init_flat_param_attributes",
+        _keep_storage,
+        uses=["_local_shard"],
+    )
+    if hasattr(_unshard_param_utils, "_get_fsdp_root_states_with_modules"):
+        patcher.wrap(_unshard_param_utils, "_get_fsdp_root_states_with_modules", _summon_parts_too)
+    root_only_calls.install(patcher)
+    for unit in UNITS.all(Fsdp1Unit):
+        _take_over(unit)
+    patcher.on_revert(_hand_back)
+    patcher.on_revert(UNITS.subscribe(_demote_children, Fsdp1Unit))
+
+
+def _initialise_by_structure(original: Function) -> Function:
+    """Stock torch initialises once, and never again after a failure or a change to the model."""
+
+    def _lazy_init(state: Any, root_module: nn.Module) -> Any:
+        unit = state.__dict__.get(UNIT)
+        if unit is None:
+            return original(state, root_module)
+        if state._is_root is not None and "_unshard_stream" in state.__dict__:
+            # Within a pass, the entry unit has checked the whole subtree.
+            if unit.tree.forward is None and not (unit.tree.in_backward and in_backward()):
+                unit.settle()
+                _catch_up(unit)
+            return None
+        unit.take_role(unit.role, is_initialised=False)
+        if state._exec_order_data.process_group is not None:
+            _renew_exec_order(state)
+        try:
+            return original(state, root_module)
+        except BaseException:
+            _mark_uninitialised(unit)
+            raise
+
+    return _lazy_init
+
+
+def _adopt_inner_units(original: Function) -> Function:
+    """Stock torch asserts that no inner unit has been touched, and makes a nested leader a root."""
+
+    # The work is here, not in _lazy_init, because other libraries hold the original of that.
+    def _share_state_and_init_handle_attrs(root_state: Any, root_module: nn.Module) -> None:
+        if (leader := unit_of(root_state)) is None:
+            return original(root_state, root_module)
+        units = list(filter(None, map(unit_of, root_state._all_fsdp_states)))
+        handles = handles_of(units)
+        if len(root_state._exec_order_data.all_handles) != len(handles):  # its init() appends
+            _renew_exec_order(root_state)
+            root_state._exec_order_data.init(root_state, root_module, root_state.process_group)
+        for handle in handles:
+            handle._pre_forward_order_index = handle._post_forward_index = None
+        for unit in units[1:]:
+            unit.take_role(Role.MEMBER)
+        try:
+            original(root_state, root_module)
+        except BaseException:
+            _mark_uninitialised(leader)
+            raise
+        alone = Role.ROOT if leader.role is Role.ROOT else Role.FORMER_LEADER
+        leader.take_role(Role.LEADER if _is_nested(leader) else alone)
+        for unit in units:
+            unit.checked_at, unit.listed_at = UNITS.epoch, -1
+
+    return _share_state_and_init_handle_attrs
+
+
+def _keep_storage(original: Function) -> Function:
+    """On adoption, stock torch would take a unit's gathered weights for its shard."""
+
+    def init_flat_param_attributes(self: Any) -> None:
+        if not storage_is_current(self):
+            with torch.inference_mode(False):  # the buffers outlive whatever touched the unit first
+                original(self)
+
+    return init_flat_param_attributes
+
+
+def _summon_parts_too(original: Function) -> Function:
+    """torch 2.2 summons only from roots, so it would silently skip a nested part."""
+
+    def outermost_states_with_modules(module: nn.Module) -> tuple[list[Any], list[nn.Module]]:
+        tops = UNITS.outermost(module)
+        return (tops, tops) if tops else original(module)
+
+    return outermost_states_with_modules
+
+
+def _is_nested(unit: Fsdp1Unit) -> bool:
+    return any(outer.takes_in(unit) for outer in unit.ancestors())
+
+
+def _set_nested(unit: Fsdp1Unit, nested: bool) -> None:
+    # Only on a change, because some libraries write _is_root by hand and expect it to stay.
+    if unit.role.is_nested != nested:
+        unit.take_role(unit.role.once(nested=nested), unit.fsdp._is_root is not None)
+
+
+def _demote_children(unit: Fsdp1Unit) -> None:
+    for child in filter(None, map(unit_of, UNITS.outermost(unit.module))):
+        _set_nested(child, True)
+
+
+def _catch_up(unit: Fsdp1Unit) -> None:
+    """Follow changes to the model since ``unit`` was initialised."""
+    _set_nested(unit, _is_nested(unit))
+    fsdp = unit.fsdp
+    if unit.checked_at == UNITS.epoch or fsdp.training_state is not TrainingState.IDLE:
+        return
+    for handle in handles_of(unit.subtree()):
+        is_outdated = hasattr(handle.flat_param, "_local_shard") and not storage_is_current(handle)
+        # One that is parked on another device is renewed when it moves back.
+        if is_outdated and (handle._offload_params or handle.flat_param.device == handle.device):
+            handle.init_flat_param_attributes()
+    if not any(each.has_been_entry for each in (unit, *unit.ancestors())):
+        # As a first forward would, had no earlier touch cast them before a conversion.
+        with unit.acting_as_root():
+            buffers, dtypes = _runtime_utils._get_buffers_and_dtypes_for_computation(fsdp, fsdp)
+        _runtime_utils._cast_buffers_to_dtype_and_device(buffers, dtypes, fsdp.compute_device)
+    unit.checked_at = UNITS.epoch
+
+
+def _renew_exec_order(fsdp: Any) -> None:
+    old = fsdp._exec_order_data
+    fsdp._exec_order_data = type(old)(
+        fsdp._debug_level, old._backward_prefetch_limit, old._forward_prefetch_limit
+    )
+
+
+def _mark_uninitialised(top: Fsdp1Unit) -> None:
+    for unit in filter(None, map(unit_of, _traversal_utils._get_fsdp_states(top.fsdp))):
+        unit.take_role(unit.role, is_initialised=False)
+
+
+def _take_over(unit: Fsdp1Unit) -> None:
+    """Describe a tree that stock torch initialised, perhaps only halfway, before we applied."""
+    if not unit.fsdp._is_root:
+        return
+    states, order = unit.fsdp.__dict__.get("_all_fsdp_states"), unit.fsdp._exec_order_data
+    if states is None or any(each._exec_order_data is not order for each in states):
+        unit.take_role(unit.role, is_initialised=False)
+        return
+    units = list(map(unit_of, states))
+    Tree.adopting(units)
+    for member in units[1:]:
+        member.role = Role.MEMBER
+    unit.has_been_entry = bool(order.handles_pre_forward_order)
+
+
+def _hand_back() -> None:
+    """Leave no initialised part without a root: stock torch would train it to wrong values."""
+    for unit in UNITS.all(Fsdp1Unit):
+        if unit.fsdp._is_root is False and not any(up.fsdp._is_root for up in unit.ancestors()):
+            unit.take_role(unit.role, is_initialised=False)
+            _renew_exec_order(unit.fsdp)
+            for handle in handles_of([unit]):
+                handle._pre_forward_order_index = handle._post_forward_index = None

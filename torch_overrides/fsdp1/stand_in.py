@@ -1,0 +1,72 @@
+"""The hidden root that make_root puts above FSDP1 units."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import CPUOffload, _runtime_utils
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+from torch.distributed.fsdp._common_utils import TrainingState
+
+from ..core.registry import UNITS
+from ..core.tensors import on_device, tensors_in
+from ..core.unit import Holder, StandIn
+
+
+class _Root(FSDP):
+    # What a torch with the patch series reads before refusing a unit's root-only calls.
+    _ran_forward = property(lambda self: False, lambda self, value: None)
+
+    def named_buffers(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, torch.Tensor]]:
+        return iter(())  # a real root would move and cast the buffers outside the units
+
+
+class Fsdp1StandIn(StandIn):
+    def __init__(self, model: nn.Module, top_units: list[Any]) -> None:
+        tops = [unit.fsdp for unit in top_units]
+        self._fsdp: Any = _Root(
+            Holder(),
+            process_group=tops[0].process_group,
+            device_id=tops[0].compute_device,
+            use_orig_params=tops[0]._use_orig_params,
+            limit_all_gathers=tops[0].limit_all_gathers,
+            forward_prefetch=any(top.forward_prefetch for top in tops),
+            cpu_offload=CPUOffload(any(top.cpu_offload.offload_params for top in tops)),
+        )
+        self._fsdp._use_full_prec_in_eval = tops[0]._use_full_prec_in_eval
+        self.unit = UNITS.of(self._fsdp)
+        self.unit.stands_in, self.unit.module.model = True, model
+        UNITS.add(self.unit)
+        # A torch with the patch series keeps links of its own, made when the holder was empty.
+        if link_nested_states := getattr(_runtime_utils, "_link_nested_states", None):
+            link_nested_states(self._fsdp, self._fsdp)
+
+    def run(self, forward: Callable[[], Any]) -> Any:
+        outputs = []
+
+        def show_tensors(_: list[Any]) -> list[torch.Tensor]:
+            outputs.append(forward())
+            return tensors_in(outputs)  # FSDP1 would hand back a rebuilt copy of the output itself
+
+        self.unit.run_as_forward(show_tensors, [])
+        return outputs[0]
+
+    def initialise(self) -> None:
+        if self._fsdp._is_root is None:
+            _runtime_utils._lazy_init(self._fsdp, self._fsdp)
+
+    def before_top_unit(self, module: Any, args: Any, kwargs: Any) -> Any:
+        self.initialise()
+        if module._use_full_prec_in_eval:  # the buffers change dtype with the mode as well
+            unit: Any = UNITS.of(module)
+            args, kwargs = unit.root_duties(args, kwargs)
+            return tuple(args), kwargs
+        args, kwargs = on_device((args, kwargs), module.compute_device)
+        return _runtime_utils._root_cast_forward_input(module, module, args, kwargs)
+
+    def join_backward(self) -> None:
+        if self._fsdp.training_state is TrainingState.IDLE:
+            _runtime_utils._pre_backward_hook(self._fsdp, self._fsdp, None, None)

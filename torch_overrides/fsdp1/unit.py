@@ -1,0 +1,285 @@
+"""The ``Unit`` interface on a FullyShardedDataParallel instance."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+from torch.distributed.fsdp import _runtime_utils, _traversal_utils
+from torch.distributed.fsdp._common_utils import HandleTrainingState, TrainingState
+
+from ..core.passes import Footprint, Role
+from ..core.registry import UNITS
+from ..core.tensors import expects_backward, in_backward, split_off_tensors, tensors_in
+from ..core.unit import GradientPiece, Layout, NotReduced, StandIn, Unit, Weight, Work
+from ..patching.patcher import lend
+from .handles import HOOK_STATE, handles_of, is_gathered, must_gather, reshards_after_forward
+from .stand_in import Fsdp1StandIn
+
+# Read through __dict__, because FSDP forwards unknown attributes to the module that it wraps.
+UNIT = "_overrides_unit"
+
+
+class Fsdp1Unit(Unit):
+    entry_override = "fsdp1_entry"
+    torch_registers_methods = False
+
+    def __init__(self, fsdp: Any) -> None:
+        super().__init__((fsdp,))
+        self.fsdp, fsdp.__dict__[UNIT] = fsdp, self
+        self.has_been_entry = False
+        self.was_named_root = False
+        """By ``check_is_root()``."""
+        self.is_saved_on_every_rank = False
+        self.entry_dtypes: set[tuple[torch.dtype, ...]] = set()
+        """Input dtypes of the direct calls that activation checkpointing may repeat."""
+        self.checked_at = self.listed_at = -1
+        """The registry's epoch when the storage was last checked, and the subtree last listed."""
+        self._subtree: list[Fsdp1Unit] = []
+
+    @property
+    def module(self) -> Any:
+        return self.fsdp._modules["_fsdp_wrapped_module"]
+
+    def subtree(self) -> list[Fsdp1Unit]:
+        """Also keeps torch's own lists of these units current."""
+        if self.listed_at != UNITS.epoch:
+            self.listed_at = UNITS.epoch
+            below = [vars(each).get(UNIT) for each in _traversal_utils._get_fsdp_states(self.fsdp)]
+            self._subtree = [each for each in below if each and self.takes_in(each)]
+            self.fsdp._all_fsdp_states = [each.fsdp for each in self._subtree]
+            self.fsdp._all_handles = handles_of(self._subtree)
+        return self._subtree
+
+    def takes_in(self, inner: Fsdp1Unit) -> bool:
+        """Whether ``inner`` was in place when this unit initialised, or it has yet to."""
+        members = self.tree.members
+        return inner is self or self.fsdp._is_root is None or members is None or inner in members
+
+    def take_role(self, role: Role, is_initialised: bool = True) -> None:
+        self.role = role
+        self.fsdp._is_root = not role.is_nested if is_initialised else None
+
+    def acting_as_root(self, over: list[Fsdp1Unit] | None = None) -> Any:
+        """Let torch's root-only code run on this unit, over these units (default: its subtree)."""
+        subtree = self.subtree()
+        units = subtree if over is None else over
+        return lend(
+            self.fsdp,
+            why="torch does a root's duties only where it finds a root, for the units it lists",
+            _is_root=True,
+            _all_fsdp_states=[each.fsdp for each in units],
+            _all_handles=handles_of(units),
+        )
+
+    def root_duties(self, args: Any, kwargs: Any, over: list[Fsdp1Unit] | None = None) -> Any:
+        """Wait for the optimizer's writes, cast buffers, and return the inputs moved and cast."""
+        tensors, merge = split_off_tensors(args, kwargs)
+        with self.acting_as_root(over):
+            prepared: Any = _runtime_utils._root_pre_forward(self.fsdp, self.fsdp, (tensors,), {})
+        return merge(prepared[0][0])
+
+    def weights(self) -> list[Weight]:
+        if self.fsdp._handle is None:
+            return []
+        flat_param = self.fsdp._handle.flat_param
+        weights = [
+            Weight(info.module, info.param_name, at)
+            for at, info in enumerate(flat_param._param_infos)
+        ]
+        positions = {(id(each.holder), each.name): each.position for each in weights}
+        return weights + [
+            Weight(
+                info.module, info.param_name, positions[id(info.prim_module), info.prim_param_name]
+            )
+            for info in flat_param._shared_param_infos
+        ]
+
+    def parameters(self) -> list[torch.Tensor]:
+        return [
+            param
+            for each in handles_of([self])
+            for param in each.flat_param._params or [each.flat_param]
+        ]
+
+    def layouts(self) -> list[Layout]:
+        groups = (self.fsdp.process_group, self.fsdp.__dict__.get("_inter_node_pg"))
+        return [Layout(tuple(filter(None, groups)), self.fsdp.compute_device)]
+
+    def shared_settings(self) -> dict[str, Any]:
+        names = _runtime_utils.HOMOGENEOUS_ATTR_NAMES
+        return {name.lstrip("_"): getattr(self.fsdp, name) for name in names}
+
+    def groups_to_gather_on(self) -> list[Any]:
+        self.settle()
+        if self.fsdp.training_state is not TrainingState.IDLE or in_backward():
+            return []
+        # On stock the call raises before it reaches the inner units, so their gathers count too.
+        gathers = must_gather(self.fsdp._handle) or any(
+            reshards_after_forward(each) and must_gather(each)
+            for each in handles_of(self.subtree())
+        )
+        return [self.fsdp.process_group] if gathers else []
+
+    def run_as_forward(self, work: Work, tensors: list[Any]) -> Any:
+        self.settle()
+        state = self.fsdp.training_state
+        if state is TrainingState.FORWARD_BACKWARD and not in_backward():
+            return work(tensors)  # called from the unit's own forward
+        if state is TrainingState.SUMMON_FULL_PARAMS and len(self.subtree()) == 1:
+            return work(tensors)  # every weight is in place, in full precision
+        if state is not TrainingState.IDLE or in_backward() or self.stands_in:
+            return self._through_forward(work, tensors)
+        _runtime_utils._lazy_init(self.fsdp, self.fsdp)
+        footprint, output = Footprint(self), None
+        try:
+            output = self._through_forward(work, tensors)
+            return output
+        finally:
+            # Judged by its tensors if it shows any, since generate() returns a cache beside them.
+            if not expects_backward(tensors_in(output) or output):
+                footprint.erase()
+
+    def run_gathered(self, work: Work, tensors: list[Any]) -> Any:
+        handle = self.fsdp._handle
+        is_whole = self.fsdp.training_state is TrainingState.SUMMON_FULL_PARAMS or (
+            handle is not None
+            and handle._use_orig_params
+            and not (handle.uses_sharded_strategy or torch.is_grad_enabled())
+        )
+        # Whole weights are in full precision, which a low-precision unit's output would not fit.
+        if is_whole and (
+            torch.is_autocast_enabled()
+            or torch.is_autocast_cpu_enabled()
+            or not any(each._uses_param_mixed_precision for each in handles_of(self.subtree()[1:]))
+        ):
+            return work(tensors)
+        return self.run_as_forward(work, tensors)
+
+    def _through_forward(self, work: Work, tensors: list[Any]) -> Any:
+        grad_enabled = torch.is_grad_enabled()
+        is_summoned = self.fsdp.training_state is TrainingState.SUMMON_FULL_PARAMS
+        with contextlib.ExitStack() as stack:
+
+            def in_place_of_the_module(prepared: list[Any]) -> Any:
+                stack.close()
+                with torch.set_grad_enabled(grad_enabled):
+                    return work(prepared)
+
+            detour = _Detour(self.module, in_place_of_the_module)
+            why = "FSDP.forward gathers around a call of this attribute, and nothing else"
+            stack.enter_context(lend(self.fsdp, why=why, _fsdp_wrapped_module=detour))
+            # generate() turns gradients off only inside, too late to keep the weights summoned.
+            with torch.set_grad_enabled(grad_enabled and not is_summoned):
+                return FSDP.forward(self.fsdp, tensors)
+
+    def make_idle(self, free: bool = True) -> None:
+        """Point the unit's parameters at its shard. Never communicates."""
+        self.fsdp.training_state = TrainingState.IDLE
+        if (handle := self.fsdp._handle) is not None:
+            handle._training_state = HandleTrainingState.IDLE
+            free = free and handle.uses_sharded_strategy and not handle.needs_unshard()
+            _runtime_utils._reshard(self.fsdp, handle, free)
+
+    def release(self) -> None:
+        handle = self.fsdp._handle
+        if handle and is_gathered(handle) and self.fsdp.training_state is TrainingState.IDLE:
+            self.make_idle()
+
+    def settle(self) -> None:
+        """Make the tree's units idle if its backward raised, and so was never finalised."""
+        tree = self.tree
+        if not tree.in_backward or in_backward():
+            return
+        tree.failed_backward = next(iter(tree.in_backward)).path
+        for unit in tree.in_backward:
+            unit.make_idle()
+            unit.disarm()
+            for flat_param in (handle.flat_param for handle in handles_of([unit])):
+                flat_param.__dict__.pop("_saved_grad_shard", None)
+                flat_param._post_backward_called = False
+                for param in (flat_param, *unit.parameters()):
+                    param.grad = None
+        tree.in_backward = {}
+
+    def gradient_pieces(self, positions: list[int]) -> Iterator[GradientPiece]:
+        handle = self.fsdp._handle
+        flat_param = handle.flat_param
+        groups = (self.fsdp.process_group,) if handle.uses_sharded_strategy else None
+        handle._reset_flat_param_grad_info_if_needed()
+        flat_grad = flat_param.grad
+        if flat_grad is not None and flat_grad.shape != flat_param.shape:
+            raise NotReduced
+        for at in positions:
+            info, gradient = flat_param._shard_param_infos[at], None
+            if handle._use_orig_params:
+                gradient = flat_param._params[at].grad
+            elif flat_grad is not None and info.in_shard:
+                gradient = flat_grad.narrow(0, info.offset_in_shard, info.numel_in_shard)
+            yield GradientPiece(flat_param, gradient, groups)
+
+    def no_sync(self) -> contextlib.AbstractContextManager[Any]:
+        return self.fsdp.no_sync()
+
+    @contextlib.contextmanager
+    def saving_on_every_rank(self, whole_on_each: bool) -> Iterator[None]:
+        config = self.fsdp._state_dict_config
+        if whole_on_each and getattr(config, "rank0_only", False):
+            config = dataclasses.replace(config, rank0_only=False)
+        with lend(self.fsdp, why="each rank checks the keys itself", _state_dict_config=config):
+            with lend(self, why="no rank is calling alone", is_saved_on_every_rank=True):
+                yield
+
+    def make_stand_in(self, model: nn.Module, top_units: list[Any]) -> StandIn:
+        return Fsdp1StandIn(model, top_units)
+
+    def count_finished_forwards(self) -> int:
+        return len(self.fsdp._exec_order_data.handles_post_forward_order)
+
+    def forget_finished_forwards(self, keep: int) -> None:
+        finished = self.fsdp._exec_order_data.handles_post_forward_order
+        for handle in finished[keep:]:
+            if (handle._post_forward_index or 0) >= keep:
+                handle._post_forward_index = None
+        del finished[keep:]
+
+    def has_freed_since(self, finished: int) -> bool:
+        handles = self.fsdp._exec_order_data.handles_post_forward_order[finished:]
+        return any(map(must_gather, handles))
+
+    def is_armed(self) -> bool:
+        handle = self.fsdp._handle
+        return handle is not None and HOOK_STATE in handle.flat_param.__dict__
+
+    def disarm(self) -> None:
+        handle = self.fsdp._handle
+        if handle is None or handle._training_state is HandleTrainingState.SUMMON_FULL_PARAMS:
+            return
+        if self.is_armed():
+            handle.flat_param.__dict__.pop(HOOK_STATE)[-1].remove()
+        handle._needs_pre_backward_unshard = False
+        if handle._skipped_use_sharded_views and handle._training_state is HandleTrainingState.IDLE:
+            self.make_idle(free=False)
+
+
+class _Detour:
+    """Looks like the wrapped module, but runs ``work`` when FSDP calls it."""
+
+    def __init__(self, module: nn.Module, work: Work) -> None:
+        self._module, self._work = module, work
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
+
+    def __call__(self, tensors: list[Any]) -> Any:
+        return self._work(tensors)
+
+
+def unit_of(fsdp: Any) -> Any:
+    """Return None for the states of the composable FSDP1 that torch 2.5 and earlier have."""
+    return fsdp.__dict__.get(UNIT)

@@ -1,0 +1,131 @@
+"""Let a forward enter through any unit. See [Note: Root and entry unit]."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from typing import Any
+
+from torch import nn
+from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
+from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
+
+from ..core.passes import ForwardPass, Role
+from ..core.registry import UNITS
+from ..core.tensors import expects_backward, in_backward, tensors_in
+from ..patching.patcher import Function, Patcher, lend, require
+from . import backward, root
+from .groups import FORWARD, PRE_BACKWARD, Group, State, groups_of
+from .unit import UNIT, Fsdp2Unit
+
+
+def install(patcher: Patcher) -> None:
+    require(FSDPState, "_post_forward", takes=["self", "module", "input", "output"])
+    root.install(patcher)
+    backward.install(patcher)
+    patcher.wrap(
+        FSDPState, "_root_pre_forward", _begin_the_pass, takes=["self", "module", "args", "kwargs"]
+    )
+    # Not _post_forward: modules hold that as a hook from when they were wrapped.
+    patcher.wrap(FSDPState, "_register_pre_backward_hook", _end_the_pass, takes=["self", "output"])
+    patcher.wrap(
+        FSDPParamGroup,
+        "_prefetch_unshard",
+        _skip_uninitialised,
+        takes=["target_fsdp_param_group", "pass_type"],
+    )
+    regathers = "is_unsharded" in inspect.unwrap(FSDPState._pre_forward).__code__.co_names
+    patcher.on_revert(UNITS.subscribe(functools.partial(_add_hooks, regathers), Fsdp2Unit))
+
+
+def _add_hooks(torch_regathers: bool, unit: Fsdp2Unit) -> None:
+    for module in unit.modules:
+        if not torch_regathers:
+            hook = functools.partial(_prepare_recomputation, unit)
+            unit.hooks.append(module.register_forward_pre_hook(hook, with_kwargs=True))
+        if len(unit.modules) > 1:
+            hook = functools.partial(_complete_lone_member, unit)
+            unit.hooks.append(module.register_forward_hook(hook, always_call=True))
+
+
+def _begin_the_pass(original: Function) -> Function:
+    """A stock part may prefetch a unit that never runs, whose gathered weights then go stale."""
+
+    def _root_pre_forward(self: State, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        inputs = original(self, module, args, kwargs)
+        if self._state_ctx.iter_forward_root is self:
+            _begin(self.__dict__[UNIT])
+        return inputs
+
+    return _root_pre_forward
+
+
+def _begin(entry: Fsdp2Unit) -> None:
+    if entry.tree.forward is not None:  # a grouped unit was left open
+        entry.tree.forward.end(backward_follows=True)
+    forward = ForwardPass(entry, is_recomputed=in_backward())
+    if len(entry.modules) > 1:
+        # torch then adds no hook to the inputs, and reduces once for all such calls.
+        for group in groups_of(entry.state):
+            group._training_state = FORWARD
+    if entry.role is Role.ROOT or forward.is_recomputed:
+        return
+    states = dict.fromkeys(unit.state for unit in entry.subtree())
+    for state in (each for each in states if each._states_to_forward_prefetch):
+        inside = [each for each in state._states_to_forward_prefetch if each in states]
+        why = "a unit outside the part may never run"
+        forward.lent.enter_context(lend(state, why=why, _states_to_forward_prefetch=inside))
+
+
+def _end_the_pass(original: Function) -> Function:
+    """On stock, the next backward prefetches the units of a part's forward that had none."""
+
+    def _register_pre_backward_hook(self: State, output: Any) -> Any:
+        if self._state_ctx.iter_forward_root is self:
+            forward = self.__dict__[UNIT].tree.forward
+            if forward is not None:
+                forward.end(expects_backward(output))
+        return original(self, output)
+
+    return _register_pre_backward_hook
+
+
+def _skip_uninitialised(original: Function) -> Function:
+    """A part's prefetch of a unit that has no streams yet raises AttributeError on stock."""
+
+    def _prefetch_unshard(target_fsdp_param_group: Group, pass_type: str) -> None:
+        if "all_gather_stream" in target_fsdp_param_group.comm_ctx.__dict__:
+            original(target_fsdp_param_group, pass_type)
+
+    return _prefetch_unshard
+
+
+def _prepare_recomputation(unit: Fsdp2Unit, _module: nn.Module, args: Any, kwargs: Any) -> Any:
+    """Before 2.13, a unit's second recomputation in one backward finds its weights freed."""
+    if unit.state._training_state is not PRE_BACKWARD:
+        return None
+    unit.gather()
+    return unit.cast_inputs((args, kwargs))
+
+
+def _complete_lone_member(unit: Fsdp2Unit, module: nn.Module, args: Any, output: Any) -> Any:
+    """End the pass of a grouped unit when one of its modules was called on its own."""
+    state = unit.state
+    if state._training_state is not FORWARD or in_backward():
+        return None
+    if state._is_root is None:  # its initialisation raised
+        unit.after_forward()
+    if state._state_ctx.iter_forward_root is not state or _is_chunked_loss(unit, args):
+        return None
+    state._modules_to_run_forward.clear()
+    with unit.staying_gathered("as on stock, for a head that is called in chunks"):
+        return state._post_forward(module, args, output)
+
+
+def _is_chunked_loss(unit: Fsdp2Unit, args: Any) -> bool:
+    """Whether torch keeps this group open on purpose, until the enclosing unit's backward."""
+    return (
+        hasattr(unit.state, "_force_complete_incomplete_states")
+        and expects_backward(tensors_in(args))
+        and any(outer in outer.tree.awaiting for outer in unit.ancestors())
+    )

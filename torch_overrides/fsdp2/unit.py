@@ -1,0 +1,287 @@
+"""The ``Unit`` interface on one call of fully_shard."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.utils import _apply_to_tensors
+
+from ..core.passes import Role
+from ..core.registry import UNITS
+from ..core.tensors import in_backward, sharded_over
+from ..core.unit import GradientPiece, Layout, NotReduced, StandIn, Unit, Weight, Work
+from ..patching.patcher import lend
+from .groups import (
+    FORWARD,
+    IDLE,
+    PRE_BACKWARD,
+    State,
+    free,
+    groups_of,
+    must_gather,
+    wait_for_reductions,
+)
+from .stand_in import Fsdp2StandIn
+
+UNIT = "_overrides_unit"
+
+
+class Fsdp2Unit(Unit):
+    entry_override = "fsdp2_entry"
+    torch_registers_methods = True
+
+    def __init__(self, state: State) -> None:
+        super().__init__(tuple(state._modules))
+        self.state, state.__dict__[UNIT] = state, self
+        self.is_being_built = False
+        self.hooks: list[Any] = []
+        """The handles of our hooks on the unit's modules."""
+        self.weight_hooks: list[Any] = []
+        """Those on its gathered weights, until the next backward."""
+
+    def can_lead(self, inner: Fsdp2Unit) -> bool:
+        """A ``replicate`` unit is the root of its own kind only."""
+        find_state = getattr(self.state, "_get_state_for_module", None)
+        return find_state is None or find_state(inner.module) is not None
+
+    def take_role(self, role: Role, is_initialised: bool = True) -> None:
+        self.role = role
+        self.state._is_root = not role.is_nested if is_initialised else None
+
+    def _params(self) -> list[Any]:
+        return [param for group in groups_of(self.state) for param in group.fsdp_params]
+
+    def weights(self) -> list[Weight]:
+        if self.is_being_built:
+            return self._weights_to_come()
+        infos = (param._module_info for param in self._params())
+        return [
+            Weight(holder, name, at)
+            for at, info in enumerate(infos)
+            for holder, name in zip(
+                (info.module, *info.shared_modules), (info.param_name, *info.shared_param_names)
+            )
+        ]
+
+    def _weights_to_come(self) -> list[Weight]:
+        """fully_shard announces a unit just before it takes the parameters."""
+        slots = [
+            (holder, name)
+            for top in (() if self.stands_in else self.modules)
+            for holder in UNITS.plain(top)
+            for name, param in holder._parameters.items()
+            if param is not None and param not in UNITS.ignored
+        ]
+        return [Weight(holder, name, at) for at, (holder, name) in enumerate(slots)]
+
+    def parameters(self) -> list[torch.Tensor]:
+        return [param.sharded_param for param in self._params()]
+
+    def gathered_copies(self) -> dict[int, torch.Tensor]:
+        return {
+            id(copy): param.sharded_param
+            for param in self._params()
+            for name in ("_unsharded_param", "_sharded_post_forward_param")
+            if (copy := param.__dict__.get(name)) is not None
+        }
+
+    def layouts(self) -> list[Layout]:
+        names = ("shard_process_group", "replicate_process_group")
+        return [
+            Layout(
+                tuple(filter(None, (getattr(each.mesh_info, name, None) for name in names))),
+                each.device,
+            )
+            for each in groups_of(self.state)
+        ]
+
+    def groups_to_gather_on(self) -> list[Any]:
+        self.settle()
+        return [
+            group._all_gather_process_group
+            for group in (groups_of(self.state) if self.state._training_state is IDLE else ())
+            if must_gather(group) and hasattr(group.mesh_info, "shard_process_group")
+        ]
+
+    def cast_inputs(self, inputs: Any) -> Any:
+        dtype = self.state._mp_policy.param_dtype
+        if not (self.state._mp_policy.cast_forward_inputs and dtype):
+            return inputs
+        return _apply_to_tensors(lambda x: x.to(dtype) if x.is_floating_point() else x, inputs)
+
+    def gather(self) -> None:
+        for group in groups_of(self.state):
+            group.unshard()
+            group.wait_for_unshard()
+
+    def run_as_forward(self, work: Work, tensors: list[Any]) -> Any:
+        state = self.state
+        self.before_forward()
+        if state._training_state is not IDLE:  # called from the unit's own forward, or recomputed
+            self.gather()
+            output = work(self.cast_inputs(tensors))
+            with lend(state, why="in this state the hook only casts", _training_state=PRE_BACKWARD):
+                return state._post_forward(self.module, (), output)
+        try:
+            (tensors,), _ = state._pre_forward(self.module, (tensors,), {})
+            try:
+                with self._held():
+                    output = work(tensors)
+            finally:  # ``work`` may have called the unit's forward, which ends by making it idle
+                state._modules_to_run_forward.clear()
+                for holder in (state, *groups_of(state)):
+                    holder._training_state = FORWARD
+            return state._post_forward(self.module, (tensors,), output)
+        finally:
+            self.after_forward()
+
+    def run_gathered(self, work: Work, tensors: list[Any]) -> Any:
+        state = self.state
+        self.before_forward()
+        if state._training_state is not IDLE:
+            return work(tensors)
+        state._lazy_init()
+        missing = [group for group in groups_of(state) if must_gather(group)]
+        try:
+            with self._held():
+                self.gather()
+                for group in groups_of(state):
+                    with group.use_training_state(IDLE):
+                        group.pre_forward(None, (), {})
+                self._reduce_whenever_used()
+                output = work(tensors)
+        finally:
+            for group in missing:
+                if group.is_unsharded and group._training_state is IDLE and not in_backward():
+                    with group.use_training_state(FORWARD):
+                        group.reshard()  # if reshard_after_forward says so
+        return state._register_pre_backward_hook(output)
+
+    @contextlib.contextmanager
+    def staying_gathered(self, why: str, **more: Any) -> Iterator[None]:
+        """Set aside the unit's ``reshard_after_forward``."""
+        with contextlib.ExitStack() as stack:
+            for group in groups_of(self.state):
+                stack.enter_context(lend(group, why=why, post_forward_mesh_info=None, **more))
+            yield
+
+    def _held(self) -> contextlib.AbstractContextManager[None]:
+        return self.staying_gathered(
+            "a method may use the weights around its calls of forward, and so may its backward",
+            _register_post_backward_hook=lambda *inputs: inputs,
+        )
+
+    def _reduce_whenever_used(self) -> None:
+        """Have a backward reduce the gradients even if it comes through no output of any unit."""
+        if torch.is_grad_enabled() and not self.weight_hooks:
+            hook = functools.partial(_join_backward, weakref.ref(self.state))
+            copies = [param._unsharded_param for param in self._params()]
+            torch.utils.hooks.unserializable_hook(hook)
+            self.weight_hooks = [copy.register_hook(hook) for copy in copies if copy.requires_grad]
+
+    def before_forward(self, *_: Any) -> None:
+        """Without this, a forward after a failed backward is taken for a recomputation."""
+        if self.state._state_ctx.post_backward_final_callback_queued:
+            self.settle()
+        if self.tree.failed_backward is not None:
+            self.tree.warn_of_failed_backward()
+
+    def after_forward(self, *_: Any) -> None:
+        """Finish a forward that raised. See [Note: How long weights stay gathered]."""
+        state, context = self.state, self.state._state_ctx
+        if state._training_state is not FORWARD or context.iter_forward_root not in (state, None):
+            return  # it has finished, or the entry unit may yet catch the exception
+        if in_backward():
+            return  # checkpointing ends its recomputation early by raising, and torch expects that
+        forward = self.tree.forward
+        frees = forward is None or forward.has_freed_weights()
+        for each in reversed((state, *context.all_states)):
+            each._modules_to_run_forward.clear()
+            if each._training_state is FORWARD:
+                each._training_state = IDLE
+                each.__dict__[UNIT]._finish_interrupted(frees)
+        context.iter_forward_root = None
+        if forward is not None:
+            forward.end(backward_follows=torch.is_grad_enabled())
+
+    def _finish_interrupted(self, frees: bool) -> None:
+        with contextlib.nullcontext() if frees else self.staying_gathered("it may be repeated"):
+            for group in groups_of(self.state):
+                if group.is_unsharded and self.state._is_root is not None:
+                    group._training_state = FORWARD
+                    group.post_forward(None, None, None)
+                group._training_state = IDLE
+
+    def settle(self) -> None:
+        """Make the tree's units idle if its backward raised, and so was never finalised."""
+        context = self.state._state_ctx
+        if not context.post_backward_final_callback_queued or in_backward():
+            return
+        context.post_backward_final_callback_queued, context.iter_forward_root = False, None
+        self.tree.failed_backward = context.all_states[0].__dict__[UNIT].path
+        wait_for_reductions(self.state)
+        for state in context.all_states:
+            state._modules_to_run_forward.clear()
+            state._training_state = IDLE
+        for group in groups_of(*context.all_states):
+            group._training_state, group._partial_reduce_output = IDLE, None
+            if group.reshard_after_backward:
+                free(group)
+            for param in group.fsdp_params:
+                param.sharded_param.grad = param.unsharded_accumulated_grad = None
+                if "_unsharded_param" in param.__dict__:
+                    param._unsharded_param.grad = None
+
+    def release(self) -> None:
+        for group in groups_of(self.state):
+            if group._training_state is IDLE:
+                free(group)
+
+    def gradient_pieces(self, positions: list[int]) -> Iterator[GradientPiece]:
+        for param in map(self._params().__getitem__, positions):
+            copy_grad = getattr(param.__dict__.get("_unsharded_param"), "grad", None)
+            if copy_grad is not None or param.unsharded_accumulated_grad is not None:
+                raise NotReduced
+            shard = param.sharded_param
+            gradient = None if shard.grad is None else shard.grad._local_tensor
+            yield GradientPiece(shard, gradient, sharded_over(shard))
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for group in groups_of(*(unit.state for unit in self.subtree())):
+                off = {"reduce_grads": False, "all_reduce_grads": False}
+                stack.enter_context(lend(group, why="as set_requires_gradient_sync does", **off))
+            yield
+
+    def make_stand_in(self, model: nn.Module, top_units: list[Any]) -> StandIn:
+        return Fsdp2StandIn(model, self.state)
+
+    def count_finished_forwards(self) -> int:
+        return len(self.state._comm_ctx.post_forward_order)
+
+    def forget_finished_forwards(self, keep: int) -> None:
+        finished = self.state._comm_ctx.post_forward_order
+        for group in set(finished[keep:]):
+            group._post_forward_indices[:] = [at for at in group._post_forward_indices if at < keep]
+        del finished[keep:]
+
+    def has_freed_since(self, finished: int) -> bool:
+        return any(map(must_gather, self.state._comm_ctx.post_forward_order[finished:]))
+
+    def disarm(self) -> None:
+        if self.state._modules_to_run_forward:  # only some modules of a grouped unit ran
+            self.state._modules_to_run_forward.clear()
+            for holder in (self.state, *groups_of(self.state)):
+                holder._training_state = IDLE
+
+
+def _join_backward(state: weakref.ref[State], _gradient: torch.Tensor) -> None:
+    if (alive := state()) is not None:
+        alive._register_root_post_backward_final_callback()

@@ -1,0 +1,1 @@
+"""Replace torch's functions and put them back. Imports no torch."""

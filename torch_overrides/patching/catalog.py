@@ -1,0 +1,171 @@
+"""The patch set on one screen: each override, in the order in which they apply."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+OLDEST_TORCH = (2, 2)
+NEWEST_TESTED_TORCH = (2, 16)
+
+FSDP = "torch.distributed.fsdp"
+_FSDP1_UNIT = f"{FSDP}.FullyShardedDataParallel"
+_FSDP2_STATE = f"{FSDP}._fully_shard._fsdp_state.FSDPState"
+_PYTORCH = "https://github.com/pytorch/pytorch/issues"
+
+
+@dataclass(frozen=True)
+class Override:
+    name: str
+    symptom: str
+    """What a user sees on stock torch."""
+    installer: str
+    """``module:function`` within this package; the function takes a ``Patcher``."""
+    wraps: str
+    """The torch symbols that it replaces; † marks those that only some releases have."""
+    remove_when: str
+    upstream: str = ""
+    trigger: str = FSDP
+    """The override applies once this module has been imported."""
+    needs: tuple[str, ...] = ()
+    """Overrides that must be working; either will do in "a or b"."""
+    native_marker: str | None = None
+    """A name that exists in torch only if it has the same fix from ``patches/``."""
+    exists_if: str | None = None
+    """A name that torch lacks if it is too old to have the feature at all."""
+
+
+def _lightning(package: str, installer: str, wraps: str) -> Override:
+    return Override(
+        package,
+        "parameters outside the units of a hand-wrapped model drift apart between ranks",
+        f"integrations.lightning:{installer}",
+        wraps,
+        remove_when="Lightning gives hand-wrapped models a root",
+        trigger=f"{package}.strategies.fsdp",
+        needs=("fsdp1_root",),
+    )
+
+
+_FABRIC = (
+    "FSDPStrategy.setup_module FSDPStrategy.clip_gradients_norm "
+    "_FSDPBackwardSyncControl.no_backward_sync"
+)
+_TRAINER = "FSDPStrategy._setup_model"
+
+OVERRIDES = (
+    Override(
+        "fsdp1_structure",
+        "an FSDP1 unit does not know which unit encloses it",
+        "fsdp1.structure:install",
+        wraps="FullyShardedDataParallel.__init__ FullyShardedDataParallel._apply "
+        "FlatParamHandle.__init__",
+        remove_when="no override needs it",
+    ),
+    Override(
+        "fsdp1_entry",
+        "training through an inner FSDP1 unit gives wrong gradients, silently",
+        "fsdp1.forward:install",
+        wraps="FullyShardedDataParallel.forward _runtime_utils._post_forward_reshard "
+        "_runtime_utils._pre_backward_hook _runtime_utils._share_state_and_init_handle_attrs",
+        remove_when="torch ends a backward that entered below the root",
+        needs=("fsdp1_structure",),
+        native_marker=f"{FSDP}._runtime_utils._forward_entry",
+    ),
+    Override(
+        "fsdp1_root",
+        '"Non-root FSDP instance\'s `_is_root` should not have been set yet"',
+        "fsdp1.root:install",
+        wraps="_runtime_utils._lazy_init _runtime_utils._share_state_and_init_handle_attrs "
+        "FlatParamHandle.init_flat_param_attributes FullyShardedDataParallel.no_sync "
+        "FullyShardedDataParallel.clip_grad_norm_ FullyShardedDataParallel.register_comm_hook "
+        "FullyShardedDataParallel.check_is_root "
+        "_unshard_param_utils._get_fsdp_root_states_with_modules†",
+        remove_when="torch has the FSDP1 patch of the series",
+        upstream=f"{_PYTORCH}/113496",
+        needs=("fsdp1_entry",),  # a nested unit that cannot be an entry would train wrongly
+        native_marker=f"{FSDP}._runtime_utils._enclosing_states",
+    ),
+    Override(
+        "fsdp1_summon",
+        "inference inside summon_full_params scrambles the weights",
+        "fsdp1.summon:install",
+        wraps="FullyShardedDataParallel.forward",
+        remove_when="torch's forward leaves a summoned unit summoned",
+        needs=("fsdp1_entry",),
+    ),
+    Override(
+        "fsdp1_part_state",
+        "a part's state dict lacks the weights that an enclosing unit owns, or holds shards",
+        "fsdp1.part_state:install",
+        wraps="Module.state_dict Module.load_state_dict Module.apply",
+        remove_when="FSDP1 is gone",
+        needs=("fsdp1_structure",),
+    ),
+    Override(
+        "fsdp1_dcp",
+        "torch.distributed.checkpoint's get and set functions fail on a part",
+        "fsdp1.dcp:install",
+        wraps="state_dict._load_model_state_dict state_dict._verify_state_dict†",
+        remove_when="fsdp1_part_state is removed",
+        trigger="torch.distributed.checkpoint.state_dict",
+        needs=("fsdp1_part_state",),
+    ),
+    Override(
+        "fsdp1_optim_state",
+        "a step fails after loading sharded optimizer state for parameters outside every unit",
+        "fsdp1.optim_state:install",
+        wraps="_optim_utils._flatten_optim_state_dict",
+        remove_when="torch gathers that state itself",
+    ),
+    Override(
+        "fsdp2_structure",
+        "after a forward or backward that raised, FSDP2 trains to wrong values",
+        "fsdp2.structure:install",
+        wraps="FSDPState.init _fsdp_init._get_managed_states",
+        remove_when="no override needs it, and torch recovers from a failed pass unasked",
+        exists_if=f"{FSDP}.fully_shard",
+    ),
+    Override(
+        "fsdp2_entry",
+        '"FSDP state has already been lazily initialized", "requires a single root module"',
+        "fsdp2.forward:install",
+        wraps="FSDPState._lazy_init FSDPState._root_pre_forward "
+        "FSDPState._register_pre_backward_hook FSDPState._root_post_backward_final_callback "
+        "FSDPParamGroup._prefetch_unshard FSDPModule._apply FSDPState._reset_iter_state† "
+        "FSDPState._validate_finalize_backward† FSDPModule.set_manual_backward_finalization†",
+        remove_when="torch has the FSDP2 patches of the series",
+        needs=("fsdp2_structure",),
+        native_marker=f"{_FSDP2_STATE}._adopt",
+        exists_if=f"{FSDP}.fully_shard",
+    ),
+    Override(
+        "forward_methods",
+        "register_fsdp_forward_method does nothing on FSDP1",
+        "features.methods:install_registration",
+        wraps="fsdp.register_fsdp_forward_method†",
+        remove_when="FSDP1 is gone",
+        needs=("fsdp1_entry or fsdp2_entry",),
+        native_marker=f"{_FSDP1_UNIT}._register_forward_method",
+    ),
+    Override(
+        "generate",
+        'generate() raises "\'weight\' must be 2-D" or "mixed torch.Tensor and DTensor"',
+        "features.methods:install_generate",
+        wraps="",
+        remove_when="the libraries that define generate() register it",
+        upstream=f"{_PYTORCH}/124019",
+        needs=("fsdp1_entry or fsdp2_entry",),
+    ),
+    Override(
+        "stale_weights",
+        "after validation, the next forward runs on the root's weights from before the step",
+        "features.freshness:install",
+        wraps="Optimizer.add_param_group",
+        remove_when="torch notices that a gathered copy is out of date",
+        needs=("fsdp1_structure or fsdp2_structure",),
+    ),
+    _lightning("lightning.fabric", "install_fabric", _FABRIC),
+    _lightning("lightning.pytorch", "install_trainer", _TRAINER),
+    _lightning("lightning_fabric", "install_fabric", _FABRIC),
+    _lightning("pytorch_lightning", "install_trainer", _TRAINER),
+)

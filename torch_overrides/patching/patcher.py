@@ -1,0 +1,127 @@
+"""Replace, rebind and restore attributes. Knows nothing of FSDP."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+Function = Callable[..., Any]
+
+
+class Misfit(Exception):
+    """The code to be patched is not what the patch was written for."""
+
+
+def require(owner: Any, name: str, *, takes: Iterable[str] = (), uses: Iterable[str] = ()) -> None:
+    """Check that ``owner.name`` exists, begins with parameters ``takes``, and names ``uses``."""
+    label = f"{owner.__name__}.{name}"
+    if not hasattr(owner, name):
+        raise Misfit(f"{label} is missing")
+    function = inspect.unwrap(getattr(owner, name))
+    expected = list(takes)
+    if expected:
+        found = list(inspect.signature(function).parameters)
+        if found[: len(expected)] != expected:
+            raise Misfit(f"{label} takes ({', '.join(found)}), not ({', '.join(expected)})")
+    for used in uses:
+        if used not in function.__code__.co_names:
+            raise Misfit(f"{label} no longer uses {used}")
+
+
+class Patcher:
+    """Records changes so that they can be undone together, newest first."""
+
+    def __init__(self, name: str = "") -> None:
+        self.name = name
+        self.symbols: list[str] = []
+        self._undo: list[Callable[[], object]] = []
+
+    def wrap(
+        self,
+        owner: Any,
+        name: str,
+        make_wrapper: Callable[[Function], Function],
+        *,
+        takes: Iterable[str] = (),
+        uses: Iterable[str] = (),
+        rebind_in: str | None = None,
+    ) -> None:
+        """Replace ``owner.name`` with ``make_wrapper(original)``.
+
+        Modules whose name starts with ``rebind_in`` and that imported the
+        function by name get the wrapper too.
+        """
+        require(owner, name, takes=takes, uses=uses)
+        if name not in vars(owner):
+            raise Misfit(f"{owner.__name__}.{name} has moved to a base class")
+        stored, original = vars(owner)[name], getattr(owner, name)
+        wrapper = make_wrapper(original)
+        if wrapper.__code__.co_freevars != ("original",):  # the shape that _disarm needs
+            wrapper = _forwarding(wrapper)
+        functools.update_wrapper(wrapper, original)
+        replacement = staticmethod(wrapper) if isinstance(stored, staticmethod) else wrapper
+        setattr(owner, name, replacement)
+
+        def restore() -> None:
+            if vars(owner).get(name) is replacement:
+                setattr(owner, name, stored)
+            _disarm(wrapper, original)
+
+        self.on_revert(restore)
+        if rebind_in is not None:
+            _rebind(rebind_in, name, original, wrapper)
+            # Modules imported in the meantime hold the wrapper as well.
+            self.on_revert(lambda: _rebind("", name, wrapper, original))
+        self.symbols.append(f"{owner.__name__.rpartition('.')[2]}.{name}")
+
+    def __contains__(self, undo: Callable[[], object]) -> bool:
+        return undo in self._undo
+
+    def on_revert(self, undo: Callable[[], object]) -> None:
+        self._undo.append(undo)
+
+    def revert(self) -> None:
+        while self._undo:
+            self._undo.pop()()
+        self.symbols.clear()
+
+
+@contextlib.contextmanager
+def lend(owner: Any, *, why: str, **attributes: Any) -> Iterator[None]:
+    """Give one of torch's objects these attributes for a while. ``why`` is for the reader."""
+    own = owner.__dict__
+    saved = {name: own[name] for name in attributes if name in own}
+    own.update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            own.pop(name, None)
+        own.update(saved)
+
+
+def _forwarding(original: Function) -> Function:
+    return lambda *args, **kwargs: original(*args, **kwargs)
+
+
+def _disarm(wrapper: Any, original: Function) -> None:
+    """Make ``wrapper`` call ``original`` and nothing else.
+
+    Another library may have wrapped it since, and so holds it for good. Rewriting it in place
+    spares every call a test of whether it is still active.
+    """
+    wrapper.__closure__[0].cell_contents = original
+    wrapper.__code__ = _forwarding(original).__code__
+
+
+def _rebind(prefix: str, name: str, old: object, new: object) -> None:
+    for module_name, module in list(sys.modules.items()):
+        if module_name.startswith(prefix) and issubclass(type(module), type(sys)):
+            # Not vars(): that would make a lazily loaded module load.
+            namespace = object.__getattribute__(module, "__dict__")
+            if namespace.get(name) is old:
+                namespace[name] = new

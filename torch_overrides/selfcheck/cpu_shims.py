@@ -1,0 +1,69 @@
+"""Let the FSDP2 of torch 2.6 and its near successors train on the CPU.
+
+For ``check`` and the test suite only, with and without the patches alike. These
+gaps have nothing to do with the root, and a GPU does not have them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import fsdp
+
+from ..patching.patcher import Function, Patcher
+
+
+def let_fsdp2_train_on_cpu() -> None:
+    """Call once on each rank of a gloo process group."""
+    if not hasattr(fsdp, "fully_shard"):
+        return
+    from torch.distributed.fsdp._fully_shard import _fsdp_collectives
+
+    patcher = Patcher()
+    if not hasattr(torch.cpu.Stream, "record_event"):
+        for name in ("record_event", "wait_event"):
+            setattr(torch.cpu.Stream, name, lambda *_: torch.cpu.Event())
+        patcher.wrap(_fsdp_collectives, "foreach_all_gather", _without_event, rebind_in="torch.")
+    if not _gloo_averages():
+        patcher.wrap(dist, "reduce_scatter_tensor", _averaging)
+        patcher.wrap(dist, "all_reduce", _averaging)
+        patcher.wrap(
+            _fsdp_collectives, "foreach_all_gather_copy_out", _keeping_versions, rebind_in="torch."
+        )
+
+
+def _gloo_averages() -> bool:
+    mean = torch.zeros(1)
+    with contextlib.suppress(RuntimeError):
+        dist.reduce_scatter_tensor(mean, torch.ones(dist.get_world_size()), dist.ReduceOp.AVG)
+    return mean.item() == 1
+
+
+def _averaging(original: Function) -> Function:
+    def reduce(*args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("op") is None or kwargs["op"] != dist.ReduceOp.AVG:
+            return original(*args, **kwargs)
+        original(*args, **{**kwargs, "op": dist.ReduceOp.SUM})
+        (args[0] if args else kwargs["output"]).div_(dist.get_world_size(kwargs.get("group")))
+        return None
+
+    return reduce
+
+
+def _without_event(original: Function) -> Function:
+    # An unused prefetch's event is awaited on torch.cuda's stream, whatever the device.
+    return lambda *args, **kwargs: original(*args, **kwargs)._replace(all_gather_event=None)
+
+
+def _keeping_versions(original: Function) -> Function:
+    # The CPU kernel bumps the version of the weights, which autograd takes for an in-place edit.
+    def copy_out(result: Any, params: Any, *args: Any) -> None:
+        with contextlib.ExitStack() as stack:
+            for tensor in (each for param in params for each in param.all_gather_outputs):
+                stack.enter_context(torch.autograd._unsafe_preserve_version_counter(tensor))
+            original(result, params, *args)
+
+    return copy_out

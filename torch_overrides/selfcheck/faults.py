@@ -1,0 +1,166 @@
+"""One rank of ``python -m torch_overrides check``: each fault, against an unsharded twin."""
+
+from __future__ import annotations
+
+import copy
+import datetime
+import functools
+import json
+import sys
+import traceback
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed import fsdp
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+
+import torch_overrides
+
+from .cpu_shims import let_fsdp2_train_on_cpu
+from .runner import WORLD_SIZE
+
+CPU = torch.device("cpu")
+
+
+class WrongValues(Exception):
+    """Nothing raised, but the result differs from the twin's."""
+
+
+class Net(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.encoder = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4))
+        self.norm = nn.LayerNorm(4)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.norm(self.encoder(x))
+
+    def generate(self, x: torch.Tensor) -> torch.Tensor:
+        return self.norm(self.encoder(x).flip(0))
+
+
+class Twins:
+    def __init__(self, api: int, root: bool = True) -> None:
+        torch.manual_seed(0)
+        self.twin = Net()
+        self.model: Any = copy.deepcopy(self.twin)
+        wrap: Any = functools.partial(fsdp.FullyShardedDataParallel, device_id=CPU)
+        if api == 1 and root:
+            self.model = wrap(self.model, auto_wrap_policy=ModuleWrapPolicy({nn.Linear}))
+        else:
+            wrap = wrap if api == 1 else fsdp.fully_shard
+            for index in (0, 2):
+                self.model.encoder[index] = wrap(self.model.encoder[index])
+            if root:
+                wrap(self.model)
+        self.batches = torch.randn(WORLD_SIZE, 3, 4)
+        self.optimizers = [
+            torch.optim.SGD(each.parameters(), lr=0.1) for each in (self.model, self.twin)
+        ]
+
+    def train(self, pick: Callable[[Any], nn.Module] = lambda model: model) -> None:
+        inputs = (self.batches[dist.get_rank()], self.batches)
+        for model, optimizer, x in zip((self.model, self.twin), self.optimizers, inputs):
+            for _ in range(2):
+                optimizer.zero_grad()
+                (pick(model)(x) - x).square().mean().backward()
+                optimizer.step()
+
+    def compare(self, get: Callable[[Any], torch.Tensor]) -> None:
+        with torch.no_grad():
+            got, wanted = get(self.model), get(self.twin)
+        if got.shape != wanted.shape or not torch.allclose(got, wanted, atol=1e-5):
+            raise WrongValues
+
+
+def save_part_first(twins: Twins) -> None:
+    twins.model.encoder.state_dict()
+
+
+def save_unwrapped_model(twins: Twins) -> None:
+    state = twins.model.module.state_dict()
+    if state.keys() != twins.twin.state_dict().keys():
+        raise WrongValues
+    twins.compare(
+        lambda model: (state if model is twins.model else model.state_dict())["norm.weight"]
+    )
+
+
+def run_part_first(twins: Twins) -> None:
+    twins.compare(lambda model: model.encoder(twins.batches))
+
+
+def train_part_later(twins: Twins) -> None:
+    twins.train()
+    twins.train(lambda model: model.encoder)
+
+
+def generate(twins: Twins) -> None:
+    twins.compare(lambda model: model.generate(twins.batches))
+
+
+def make_root(twins: Twins) -> None:
+    if torch_overrides.status()["fsdp1_structure"].active:
+        torch_overrides.make_root(twins.model)
+
+
+FAULTS: list[tuple[str, int, Callable[[Twins], None]]] = [
+    ("save a part, then train", 1, save_part_first),
+    ("save the unwrapped model", 1, save_unwrapped_model),
+    ("run a part, then train", 1, run_part_first),
+    ("train the whole, then a part", 1, train_part_later),
+    ("generate(), then train", 1, generate),
+    ("train with no root (make_root)", 1, make_root),
+    ("run a part, then train", 2, run_part_first),
+    ("generate(), then train", 2, generate),
+    ("train with no root (make_root)", 2, make_root),
+]
+
+
+def verdict_of(api: int, touch: Callable[[Twins], None]) -> str:
+    try:
+        twins = Twins(api, root=touch is not make_root)
+        touch(twins)
+        twins.train()
+        twins.compare(lambda model: model(twins.batches))
+    except WrongValues:
+        return "wrong values"
+    except Exception:
+        traceback.print_exc()
+        return "raises"
+    return "ok"
+
+
+def main(folder: Path, rank: int) -> None:
+    warnings.simplefilter("ignore")
+    dist.init_process_group(
+        "gloo",
+        store=dist.FileStore(str(folder / "store"), WORLD_SIZE),
+        rank=rank,
+        world_size=WORLD_SIZE,
+        timeout=datetime.timedelta(seconds=30),
+    )
+    let_fsdp2_train_on_cpu()
+    faults = {
+        f"FSDP{api}: {title}": (api, touch)
+        for title, api, touch in FAULTS
+        if api == 1 or hasattr(fsdp, "fully_shard")
+    }
+    verdicts = dict.fromkeys(faults, "did not run")
+    for name, (api, touch) in faults.items():
+        everyone: list[Any] = [None] * WORLD_SIZE
+        dist.all_gather_object(everyone, verdict_of(api, touch))
+        verdicts[name] = next((each for each in everyone if each != "ok"), "ok")
+        if rank == 0:  # after each, so that a crash leaves the verdicts so far
+            (folder / "verdicts.json").write_text(json.dumps(verdicts))
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), int(sys.argv[2]))

@@ -1,0 +1,72 @@
+"""Run the reproductions on two local ranks, without and with the patches, and compare."""
+
+from __future__ import annotations
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from ..patching.activation import import_fsdp
+
+WORLD_SIZE = 2
+_TIMEOUT_SECONDS = 240
+
+
+def check() -> int:
+    """Print the table. Returns 0 only if every fault is gone with the patches."""
+    import_fsdp()
+    print(
+        f"Reproducing on torch {sys.modules['torch'].__version__}, {WORLD_SIZE} CPU ranks",
+        flush=True,
+    )
+    (stock, _), (patched, errors) = _run_ranks(patched=False), _run_ranks(patched=True)
+    names = list(dict.fromkeys([*stock, *patched]))
+    width = max(map(len, names), default=0)
+    print(f"{'':{width}}  {'without':14}with the patches")
+    for name in names:
+        print(
+            f"{name:{width}}  {stock.get(name, 'did not run'):14}{patched.get(name, 'did not run')}"
+        )
+    remaining = [name for name in names if patched.get(name) != "ok"]
+    if remaining or not names:
+        print(errors, file=sys.stderr)
+        print(
+            f"{len(remaining)} of {len(names)} faults remain."
+            if names
+            else "The ranks did not start."
+        )
+        print("See `python -m torch_overrides status`.")
+        return 1
+    print("No fault remains.")
+    return 0
+
+
+def _run_ranks(patched: bool) -> tuple[dict[str, str], str]:
+    """Return rank 0's verdicts and the ranks' error output."""
+    environment = {**os.environ, "TORCH_OVERRIDES": str(int(patched)), "OMP_NUM_THREADS": "1"}
+    environment["CUDA_VISIBLE_DEVICES"] = ""  # never disturb a job on this machine's GPUs
+    environment["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    with tempfile.TemporaryDirectory() as folder, open(Path(folder, "log"), "w+") as log:
+        command = [sys.executable, "-m", f"{__package__}.faults", folder]
+        ranks = [
+            subprocess.Popen([*command, str(rank)], env=environment, stdout=log, stderr=log)
+            for rank in range(WORLD_SIZE)
+        ]
+        deadline = time.monotonic() + _TIMEOUT_SECONDS
+        try:
+            while time.monotonic() < deadline:
+                codes = [rank.poll() for rank in ranks]
+                if None not in codes or any(codes):
+                    break
+                time.sleep(0.1)
+        finally:
+            for rank in ranks:
+                rank.kill()
+                rank.wait()
+        verdicts = Path(folder, "verdicts.json")
+        log.seek(0)
+        return json.loads(verdicts.read_text()) if verdicts.exists() else {}, log.read()[-3000:]
