@@ -15,6 +15,7 @@ from .patching.activation import OverrideStatus, apply, revert, status
 
 if TYPE_CHECKING:
     from .features.clipping import clip_grad_norm_
+    from .features.full_parameter import get_full_parameter
     from .features.make_root.root import make_root
     from .features.methods import register_fsdp_forward_method
     from .features.no_sync import no_sync
@@ -25,6 +26,7 @@ __all__ = [
     "OverrideStatus",
     "apply",
     "clip_grad_norm_",
+    "get_full_parameter",
     "get_part_state_dict",
     "make_root",
     "no_sync",
@@ -37,6 +39,7 @@ __all__ = [
 # These need torch, so they load on first use.
 _LAZY = {
     "clip_grad_norm_": ".features.clipping",
+    "get_full_parameter": ".features.full_parameter",
     "get_part_state_dict": ".features.parts",
     "make_root": ".features.make_root.root",
     "no_sync": ".features.no_sync",

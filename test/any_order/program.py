@@ -161,7 +161,11 @@ class Program:
             self.twins.losses(call)
             return
         self.twins.infer(call)
-        is_part = name and self._is_unit(self.twins.model)
+        is_part = (
+            name
+            and self._is_unit(self.twins.model)
+            and self._is_unit(part_of(self.twins.model, name))
+        )
         if self._strict and is_part:
             assert self._awaiting_prefetch() <= waiting, (
                 "the next backward would prefetch this part"
@@ -183,15 +187,17 @@ class Program:
             if dist.get_rank() == 0:
                 raise BadBatch
 
-        part = part_of(self.twins.model, self._name(part, self._can_run))
+        part = part_of(self.twins.model, self._name(part))
         x = self.twins.batches()[dist.get_rank()]
         inner = part.module if isinstance(part, FSDP) else part
         with torch.set_grad_enabled(grad):
             with inner.register_forward_hook(fail, prepend=True), contextlib.suppress(BadBatch):
                 part(x)
-            first, *others = from_every_rank(gathered_units(part))
+            first, *others = from_every_rank(gathered_units(self.twins.model))
             if any(other != first for other in others):
-                assert all(first), "the ranks hold different weights gathered"
+                is_local = from_every_rank(all(gathered_units(part)))[0]
+                keeps_more = all(mine >= theirs for mine, theirs in zip(first, others[0]))
+                assert is_local and keeps_more, "the ranks hold different weights gathered"
                 if dist.get_rank() == 0:
                     part(x)
 
@@ -228,7 +234,7 @@ class Program:
             and config["use_orig_params"]
         ):
             return  # stock torch raises here for tied weights, through the root and in any order
-        name = self._name(last, self._can_run)
+        name = self._name(last)
         if any(param.requires_grad for param in part_of(self.twins.twin, name).parameters()):
             with torch_overrides.no_sync(self.twins.model):
                 self._accumulating = True
@@ -249,14 +255,14 @@ class Program:
         )
 
     def save(self, part, sharded, by_name):
-        name, model = self._name(part, None if by_name else self._can_run), self.twins.model
+        name, model = self._name(part, None if by_name else self._units_in), self.twins.model
         sharded = sharded and self.api == 1
         with (
             FSDP.state_dict_type(model, StateDictType.SHARDED_STATE_DICT)
             if sharded
             else contextlib.nullcontext()
         ):
-            holds_unit = self._can_run(name) and self._units_in(name)
+            holds_unit = self._units_in(name)
             state = (
                 part_of(model, name).state_dict()
                 if holds_unit
@@ -276,12 +282,12 @@ class Program:
     def summon(self, part):
         if self.api == 2:
             return
-        name = self._name(part, self._can_run)
+        name = self._name(part)
         with FSDP.summon_full_params(part_of(self.twins.model, name)):
             for model in self.twins:
                 for node in part_of(model, name).modules():
-                    if isinstance(node, Node):
-                        node.first.bias.add_(0.125)
+                    if isinstance(node, nn.Linear):
+                        node.bias.add_(0.125)
 
     def wrap_again(self):
         self._drop_gradients()
@@ -321,7 +327,7 @@ class Program:
     def _call(self, index, how):
         """Return a part's name, and a function that runs it in the way ``how``."""
         is_method = "checkpoint" not in how and how != "forward"
-        name = self._name(index, self._has_methods if is_method else self._can_run)
+        name = self._name(index, self._has_methods if is_method else None)
         if how == "kept_by_generate" and self.api == 1:
             how = "forward"  # FSDP1 refuses a backward that comes through none of a unit's outputs
         if how == "registered":
@@ -338,7 +344,7 @@ class Program:
         return name, call
 
     def _has_methods(self, name):
-        return self._can_run(name) and isinstance(part_of(self.twins.twin, name), Node)
+        return isinstance(part_of(self.twins.twin, name), Node)
 
     def _all_trainable(self):
         return all(param.requires_grad for param in self.twins.twin.parameters())
@@ -369,15 +375,3 @@ class Program:
 
     def _units_in(self, name):
         return any(map(self._is_unit, part_of(self.twins.model, name).modules()))
-
-    def _can_run(self, name):
-        """Whether no unit outside the part owns weights of it."""
-        part = part_of(self.twins.model, name)
-        steps = name.split(".")
-        if not name or self._is_unit(part):
-            return True
-        if not any(
-            self._is_unit(part_of(self.twins.model, ".".join(steps[:n]))) for n in range(len(steps))
-        ):
-            return True
-        return isinstance(part, nn.Sequential) and all(map(self._is_unit, part))

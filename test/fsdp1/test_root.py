@@ -1,7 +1,6 @@
 """Touching a part first never makes it the root."""
 
 import copy
-import gc
 import itertools
 import weakref
 
@@ -312,13 +311,14 @@ class TestChangingTheTree(RankTest):
         self.assertTrue(twins.model.check_is_root())
         twins.train()
 
-    @fault("False is not true")
+    @fault("on inner FSDP instances is not supported")
     def test_child_outlives_its_root(self):
         twins = Twins()
         twins.train()
         root = weakref.ref(twins.model)
         twins.model, twins.twin = twins.model.decoder, twins.twin.decoder
-        gc.collect()
+        with twins.model.no_sync():  # until such a call, the modules inside keep their root alive
+            twins.backward()
         self.assertIsNone(root())
         self.assertTrue(twins.model.check_is_root())
         twins.train()

@@ -27,6 +27,8 @@ FEATURES = {
     and hasattr(fsdp._fully_shard._fsdp_state.FSDPState, "_cast_forward_inputs"),
     "replicate": _fully_shard is not None
     and hasattr(fsdp._fully_shard._fsdp_state.FSDPState, "_get_state_for_module"),
+    # Older releases pipeline on GPUs only.
+    "fsdp2_pipelining": _fully_shard is not None and hasattr(fsdp.FSDPModule, "reset_iter_state"),
     # Older harnesses move their models to CUDA unconditionally.
     "parity_on_cpu": 'DEVICE_TYPE = "cpu"' in inspect.getsource(common_fsdp)
     or torch.cuda.device_count() > 1,

@@ -126,13 +126,13 @@ class Twins:
             optimizer.step()
             optimizer.zero_grad()
 
-    def train(self, call=None, steps=2):
+    def train(self, call=None, steps=2, resharded=True):
         for _ in range(steps):
             self.backward(call)
             self.assert_same()
             self.step()
         self.assert_same()
-        self.assert_idle()
+        self.assert_idle(resharded)
 
     def infer(self, call=None):
         call, x = call or through(), self.batches()[dist.get_rank()]

@@ -55,6 +55,21 @@ def generated(model, x):
     return torch.stack(model.generate(input_ids=tokens(x), do_sample=False, **options).logits)
 
 
+def embed_then_model(model, x):
+    return model(inputs_embeds=model.get_input_embeddings()(tokens(x)), labels=tokens(x)).logits
+
+
+def trunk_then_head(model, x):
+    trunk = model.get_encoder() if model.config.is_encoder_decoder else model.base_model
+    return model.lm_head(trunk(tokens(x)).last_hidden_state)
+
+
+def unwrapped_logits(model, x):
+    from accelerate.utils import extract_model_from_parallel
+
+    return logits(extract_model_from_parallel(model, keep_fp32_wrapper=False), x)
+
+
 def prepare_with_accelerate(model, api):
     from accelerate import Accelerator, FullyShardedDataParallelPlugin
 
@@ -103,6 +118,29 @@ class TestGenerate(RankTest):
         for _ in range(2):
             twins.infer(lambda model, x: generated(unwrap(model), x))
             twins.train(logits, steps=1)
+
+    @parametrize("api", apis())
+    @parametrize("kind", ["gpt2", "llama", "t5"])
+    @parametrize("accelerated", [False, True])
+    def test_calling_inner_modules(self, api, kind, accelerated):
+        def make():
+            model = tiny(kind)
+            if (api, kind, accelerated) == (2, "t5", True):
+                # accelerate puts T5's tied embeddings in different units, which torch refuses.
+                for stack in (model.encoder, model.decoder):
+                    stack.embed_tokens = copy.deepcopy(model.shared)
+            return model
+
+        def sharder(model, api):
+            return (
+                prepare_with_accelerate(model, api)[1] if accelerated else shard_layers(model, api)
+            )
+
+        twins = Twins(api, make, sharder, tolerance=1e-4)
+        twins.renew_optimizers()
+        for call in (embed_then_model, trunk_then_head, unwrapped_logits):
+            twins.infer(call)
+            twins.train(call, steps=1, resharded=False)
 
     @parametrize("action", ["save_a_layer", "generate"])
     def test_trainer_callback_before_the_first_step(self, action):

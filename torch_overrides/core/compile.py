@@ -12,6 +12,8 @@ import wrapt
 from ..patching.patcher import Function
 
 is_compiling = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
+is_tracing = getattr(torch.compiler, "is_dynamo_compiling", is_compiling)
+"""Cheaper, and true only in code that dynamo is tracing."""
 
 _traced_modules: set[str] = set()
 _traced_functions: list[CodeType] = []

@@ -16,7 +16,7 @@ import warnings
 import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -38,96 +38,120 @@ class _History:
 _histories: weakref.WeakKeyDictionary[Any, _History] = weakref.WeakKeyDictionary()
 
 
+class Outcome(NamedTuple):
+    missing: list[int]
+    """The ranks that did not come in time; empty if the meeting is complete."""
+    notes: dict[int, str]
+    """What each rank that came had to say."""
+
+
 def meet(
     groups: Iterable[Any], device: torch.device, unit: str, caller: str, override: str
 ) -> None:
     """Return once every rank of ``groups`` is about to gather ``unit``, or raise RuntimeError."""
     for group in dict.fromkeys(groups):
-        if group.size() == 1 or dist.get_backend(group) == "fake":
-            continue
-        history = _histories.setdefault(group, _History())
-        key = f"torch_overrides/{history.complete}/{unit}"
-        meeting = history.abandoned[key] = _Meeting(group, key)
-        timeout = timeout_seconds() or _timeout_of(group, device) / 2
-        if not meeting.attend(timeout, caller):
+        timeout = timeout_seconds() or timeout_of(group, device) / 2
+        need = f"{caller} on rank {dist.get_rank()} needs weights that FSDP has sharded"
+        if missing := attend(group, unit, timeout, need).missing:
             raise RuntimeError(
-                f"{meeting.absence(caller)} within {timeout:g} s. Nothing was gathered, and the "
-                "model and its process group are still usable. Make this call on every rank; or "
-                "gather on every rank first (summon_full_params, unshard) and then call on one; "
-                f"or, if a rank is only slow, raise {TIMEOUT}; or set {DISABLE}={override} to "
-                "run this call as stock torch does."
+                f"{need}, but {name_ranks(missing)} did not make the same call within "
+                f"{timeout:g} s. Nothing was gathered, and the model and its process group are "
+                "still usable. Make this call on every rank; or gather on every rank first "
+                "(summon_full_params, unshard) and then call on one; or, if a rank is only slow, "
+                f"raise {TIMEOUT}; or set {DISABLE}={override} to run it as stock torch does."
             )
+
+
+def attend(
+    group: Any, topic: str, timeout: float, need: str | None, note: str | None = None
+) -> Outcome:
+    """Wait for the group's other ranks. With ``need``, a long wait warns and gives that reason."""
+    if group.size() == 1 or dist.get_backend(group) == "fake":
+        return Outcome([], {} if note is None else {dist.get_rank(): note})
+    history = _histories.setdefault(group, _History())
+    key = f"torch_overrides/{history.complete}/{topic}"
+    meeting = history.abandoned[key] = _Meeting(group, key, note)
+    outcome = meeting.attend(timeout, need)
+    if not outcome.missing:
         history.complete += 1
         del history.abandoned[key]
         while history.abandoned:  # every rank has moved on, so none will come to these
             history.abandoned.popitem()[1].delete()
+    return outcome
 
 
-def _timeout_of(group: Any, device: torch.device) -> float:
+def timeout_of(group: Any, device: torch.device) -> float:
     options = getattr(group._get_backend(device), "options", None)  # a third-party one has none
     return getattr(options, "_timeout", dist.default_pg_timeout).total_seconds()
 
 
+def name_ranks(ranks: list[int]) -> str:
+    listed = ", ".join(map(str, ranks[:16])) + (f" and {len(ranks) - 16} more" * (len(ranks) > 16))
+    return f"rank{'s' * (len(ranks) > 1)} {listed}"
+
+
 class _Meeting:
-    def __init__(self, group: Any, key: str) -> None:
+    def __init__(self, group: Any, key: str, note: str | None) -> None:
         self._store: Any = dist.distributed_c10d._get_process_group_store(group)
         self._ranks, self._me = dist.get_process_group_ranks(group), group.rank()
-        self._counter = key
+        self._counter, self._note = key, note
         self._presence = [f"{key}/{at}" for at in range(0, len(self._ranks), _RANKS_PER_KEY)]
+        self._notes = [] if note is None else [f"{key}/note/{rank}" for rank in self._ranks]
         self._seen = 1 << self._me
 
-    def attend(self, timeout: float, caller: str) -> bool:
-        """Return whether every rank came in time."""
+    def attend(self, timeout: float, need: str | None) -> Outcome:
         word, bit = divmod(self._me, _RANKS_PER_KEY)
+        if self._notes:
+            self._store.set(self._notes[self._me], self._note)
         self._store.add(self._presence[word], 1 << bit)
         complete = self._store.add(self._counter, 1) >= len(self._ranks)
         try:
-            complete = complete or self._wait(timeout, caller)
+            complete = complete or self._wait(timeout, need)
         finally:
             complete = complete or not self._withdraw()
+            missing = [] if complete else self._missing()
+            outcome = Outcome(missing, self._read_notes(missing))
             if not complete:
                 self._store.add(self._presence[word], -(1 << bit))
             elif self._store.add(self._counter, 1) == 2 * len(self._ranks):
                 self.delete()
-        return complete
-
-    def absence(self, caller: str) -> str:
-        missing = [rank for at, rank in enumerate(self._ranks) if not self._seen >> at & 1]
-        listed = ", ".join(map(str, missing[:16])) + (", ..." if len(missing) > 16 else "")
-        who = (
-            f"rank{'s' * (len(missing) > 1)} {listed}"
-            if missing
-            else "not all came at once and some"
-        )
-        return (
-            f"{caller} on rank {self._ranks[self._me]} needs weights that FSDP has sharded, but "
-            f"{who} did not make the same call"
-        )
+        return outcome
 
     def delete(self) -> None:
-        for key in (self._counter, *self._presence):
+        for key in (self._counter, *self._presence, *self._notes):
             self._store.delete_key(key)
 
-    def _wait(self, timeout: float, caller: str) -> bool:
-        start, warned, next_look = time.monotonic(), False, min(timeout, WARN_AFTER_SECONDS) / 2
+    def _wait(self, timeout: float, need: str | None) -> bool:
+        start, look_every = time.monotonic(), min(timeout, WARN_AFTER_SECONDS) / 2
+        next_look = look_every
         while self._arrived() < len(self._ranks):
             waited = time.monotonic() - start
-            overdue = waited >= WARN_AFTER_SECONDS and not warned
-            if waited >= min(next_look, timeout) or overdue:
+            warns = need is not None and waited >= WARN_AFTER_SECONDS
+            if waited >= min(next_look, timeout) or warns:
                 self._see_who_is_present()
-                next_look = waited + min(timeout, WARN_AFTER_SECONDS) / 2
+                next_look = waited + look_every
             if waited >= timeout:
                 return False
-            if overdue:
-                warned = True
+            if warns:
                 warnings.warn(
-                    f"torch_overrides: {self.absence(caller)} within {WARN_AFTER_SECONDS:g} s. "
-                    f"Waiting up to {timeout:g} s ({TIMEOUT}).",
+                    f"torch_overrides: {need}, but {name_ranks(self._missing())} did not come "
+                    f"within {WARN_AFTER_SECONDS:g} s. Waiting up to {timeout:g} s ({TIMEOUT}).",
                     stacklevel=1,
                 )
+                need = None
             # Polled, because a store's own wait logs errors when it times out.
             time.sleep(min(waited / 8, _LONGEST_SLEEP_SECONDS))
         return True
+
+    def _missing(self) -> list[int]:
+        unseen = [rank for at, rank in enumerate(self._ranks) if not self._seen >> at & 1]
+        # If all were seen, but never at once, there is no telling which left too soon.
+        return unseen or [rank for at, rank in enumerate(self._ranks) if at != self._me]
+
+    def _read_notes(self, missing: list[int]) -> dict[int, str]:
+        keys = {rank: key for rank, key in zip(self._ranks, self._notes) if rank not in missing}
+        values = self._store.multi_get(list(keys.values())) if keys else []
+        return {rank: value.decode() for rank, value in zip(keys, values)}
 
     def _arrived(self) -> int:
         return int(self._store.get(self._counter))

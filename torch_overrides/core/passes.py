@@ -33,6 +33,8 @@ import warnings
 import weakref
 from typing import TYPE_CHECKING, Any
 
+from .tensors import tensors_in
+
 if TYPE_CHECKING:
     from .unit import Unit
 
@@ -71,8 +73,8 @@ class Tree:
         self.members = None if members is None else weakref.WeakSet(members)
         """None until they are initialised. A unit that is attached after that stays apart."""
         self.forward: ForwardPass | None = None
-        self.awaiting: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
-        """The entry units whose backward has yet to come."""
+        self.awaiting: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+        """The entry units whose backward has yet to come, each with a reference to its graph."""
         self.shared: weakref.WeakSet[Any] = weakref.WeakSet()
         """The units that more than one of those entries ran."""
         self.in_backward: dict[Any, None] = {}
@@ -92,6 +94,11 @@ class Tree:
         for unit in units:
             unit.tree = tree
         return tree
+
+    def may_get_backward(self, entry: Unit) -> bool:
+        """False once the output of its last forward is gone. That may differ by rank."""
+        graph = self.awaiting.get(entry, lambda: None)
+        return graph is None or graph() is not None
 
     def warn_of_failed_backward(self) -> None:
         model, self.failed_backward = self.failed_backward, None  # first: warnings may be errors
@@ -131,10 +138,22 @@ class ForwardPass:
     def has_freed_weights(self) -> bool:
         return self.entry.has_freed_since(self._finished)
 
-    def end(self, backward_follows: bool) -> None:
+    def end(self, backward_follows: bool, output: Any = None) -> None:
         self._tree.forward = None
         self.lent.close()
         if backward_follows:
-            self._tree.awaiting[self.entry] = None
+            self._tree.awaiting[self.entry] = _reference_to_graph(output)
         elif self._footprint is not None:
             self._footprint.erase()
+
+
+class _Graph:
+    """Lives as long as the autograd graph that holds it, which takes no weak reference itself."""
+
+
+def _reference_to_graph(output: Any) -> weakref.ref[_Graph] | None:
+    graph = _Graph()
+    nodes = [tensor.grad_fn for tensor in tensors_in(output) if tensor.grad_fn is not None]
+    for node in nodes:
+        node.metadata.setdefault("torch_overrides", []).append(graph)  # type: ignore[attr-defined]
+    return weakref.ref(graph) if nodes else None

@@ -54,6 +54,10 @@ class Registry:
     def of(self, module: nn.Module) -> Unit | None:
         return self._units.get(id(module))
 
+    def around(self, module: nn.Module) -> Any:
+        """Return the unit that ``module`` is or, failing that, the nearest that encloses it."""
+        return self.of(module) or next(iter(self.parents(module)), None)
+
     def all(self, kind: type = object) -> list[Any]:
         # valuerefs() copies in one step, so another thread may be adding units meanwhile.
         units = dict.fromkeys(ref() for ref in self._units.valuerefs())
@@ -74,14 +78,16 @@ class Registry:
             del self._units[id(module)]
         self.epoch += 1
 
-    def subscribe(self, listener: Callable[[Any], None], kind: type = object) -> Callable[[], None]:
+    def subscribe(
+        self, listener: Callable[[Any], None], kind: type = object, present: bool = True
+    ) -> Callable[[], None]:
         """Call ``listener`` with every unit of a kind, present and future. Returns how to stop."""
 
         def listen(unit: Unit) -> None:
             if isinstance(unit, kind):
                 listener(unit)
 
-        for unit in self.all(kind):
+        for unit in self.all(kind) if present else ():
             listener(unit)
         self.listeners.append(listen)
         return partial(self.listeners.remove, listen)
@@ -208,6 +214,14 @@ def walk(top: nn.Module) -> list[nn.Module]:
             found[id(module)] = module
             stack += list(module._modules.values())[::-1]
     return list(found.values())
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """Look through the wrappers of FSDP1, activation checkpointing and torch.compile."""
+    inner = next(
+        (module._modules[step] for step in _WRAPPER_STEPS if step in module._modules), None
+    )
+    return module if inner is None else unwrapped(inner)
 
 
 def existing_instances(cls: type) -> list[Any]:

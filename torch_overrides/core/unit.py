@@ -48,6 +48,14 @@ class NotReduced(Exception):
     """A gradient is still whole, and this rank's own, because of no_sync."""
 
 
+class Anchor:
+    """How the modules inside a unit keep it alive: an FSDP1 wrapper has their shards."""
+
+    def __init__(self, unit: Unit) -> None:
+        self.unit: Any = unit
+        """None once the user has dropped the unit and made one of its children the root."""
+
+
 class Unit(abc.ABC):
     """One FullyShardedDataParallel instance, or one call of fully_shard."""
 
@@ -60,6 +68,7 @@ class Unit(abc.ABC):
         self.modules = modules
         """What stands for the unit in the module tree: several if fully_shard got a list."""
         self.role, self.tree = Role.ROOT, Tree()
+        self.anchor = Anchor(self)
         self.stands_in = False
         """Whether this is the hidden root that make_root puts above ``module.model``."""
 
@@ -80,10 +89,28 @@ class Unit(abc.ABC):
         """Return this unit and those of the same API below it."""
         return [unit for unit in UNITS.within(*self.modules) if type(unit) is type(self)]
 
-    def meet(self, caller: str, override: str) -> None:
-        """Wait for the unit's other ranks, if running it now would gather."""
-        if groups := self.groups_to_gather_on():
+    def meet(self, module: nn.Module, caller: str, override: str) -> None:
+        """Wait for the unit's other ranks, if running ``module`` now would gather.
+
+        ``caller`` has ``{}`` for the module's name.
+        """
+        if groups := self.groups_to_gather_on(module):
+            caller = caller.format(UNITS.path(module))
             meet(groups, self.layouts()[0].device, self.path, caller, override)
+
+    def owns_weights_of(self, module: nn.Module) -> bool:
+        inside = {id(each) for each in UNITS.plain(module)}
+        return any(id(each.holder) in inside and self.still_owns(each) for each in self.weights())
+
+    @abc.abstractmethod
+    def still_owns(self, weight: Weight) -> bool:
+        """False once the user has put an unsharded parameter in its place."""
+
+    @abc.abstractmethod
+    def is_in_forward(self) -> bool: ...
+
+    @abc.abstractmethod
+    def is_idle(self) -> bool: ...
 
     @abc.abstractmethod
     def weights(self) -> list[Weight]: ...
@@ -96,8 +123,8 @@ class Unit(abc.ABC):
     def layouts(self) -> list[Layout]: ...
 
     @abc.abstractmethod
-    def groups_to_gather_on(self) -> list[Any]:
-        """Return the groups on which running it now would gather, where stock would not."""
+    def groups_to_gather_on(self, module: nn.Module) -> list[Any]:
+        """Return the groups on which running ``module`` now would gather, where stock would not."""
 
     @abc.abstractmethod
     def run_as_forward(self, work: Work, tensors: list[Any]) -> Any:
@@ -106,6 +133,10 @@ class Unit(abc.ABC):
     @abc.abstractmethod
     def run_gathered(self, work: Work, tensors: list[Any]) -> Any:
         """Do ``work`` with the weights gathered, changing as little else as the API allows."""
+
+    @abc.abstractmethod
+    def run_inner(self, module: nn.Module, work: Work, tensors: list[Any]) -> Any:
+        """Do ``work``, a call of ``module``, as if from within the unit's forward."""
 
     @abc.abstractmethod
     def release(self) -> None:

@@ -85,16 +85,12 @@ def _defines(module: nn.Module, name: str) -> bool:
     return callable(method) and not _is_wrapper(module)
 
 
-def _unit_around(module: nn.Module) -> Any:
-    return UNITS.of(module) or next(iter(UNITS.parents(module)), None)
-
-
 def _run_registered(module: nn.Module, work: Work, tensors: list[Any]) -> Any:
-    unit = _unit_around(module)
+    unit = UNITS.around(module)
     if unit is None or not (unit.module is module or module in UNITS or UNITS.owners(module)):
         return work(tensors)
     if not unit.torch_registers_methods:
-        unit.meet(f"A registered method of {UNITS.path(module)}", "forward_methods")
+        unit.meet(module, "A registered method of {}", "forward_methods")
     return unit.run_as_forward(work, tensors)
 
 
@@ -103,7 +99,7 @@ def _route_generate(unit: Unit) -> None:
     for module in (each for top in unit.modules for each in UNITS.plain(top)):
         is_routed = isinstance(module.__dict__.get("generate"), Routed)
         if _defines(module, "generate") and not is_routed and _can_gather_for(unit, module):
-            route(module, "generate", _run_generate, is_asked_for=False)
+            route(module, "generate", _run_generate, unit.anchor)
 
 
 def _unroute_generate() -> None:
@@ -114,15 +110,12 @@ def _unroute_generate() -> None:
 
 
 def _can_gather_for(unit: Unit, module: nn.Module) -> bool:
-    inside = {id(each) for each in UNITS.plain(module)}
-    return ACTIVATION.is_working(unit.entry_override) and any(
-        id(weight.holder) in inside for weight in unit.weights()
-    )
+    return ACTIVATION.is_working(unit.entry_override) and unit.owns_weights_of(module)
 
 
 def _run_generate(module: nn.Module, work: Work, tensors: list[Any]) -> Any:
-    unit = _unit_around(module)
+    unit = UNITS.around(module)
     if unit is None or not _can_gather_for(unit, module):
         return work(tensors)  # it has been cut out of the model
-    unit.meet(f"{UNITS.path(module)}.generate()", "generate")
+    unit.meet(module, "{}.generate()", "generate")
     return unit.run_gathered(work, tensors)

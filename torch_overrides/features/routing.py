@@ -10,9 +10,9 @@ from typing import Any
 
 from torch import nn
 
-from ..core.compile import is_compiling, traced
+from ..core.compile import is_tracing, traced
 from ..core.tensors import call_with_tensors_apart
-from ..core.unit import Work
+from ..core.unit import Anchor, Work
 
 Runner = Callable[[Any, Work, list[Any]], Any]
 """Called with the module, its method, and the arguments that hold tensors."""
@@ -21,18 +21,24 @@ Runner = Callable[[Any, Work, list[Any]], Any]
 class Routed:
     """Stands in a module's ``__dict__`` for the method."""
 
-    def __init__(self, module: nn.Module, name: str, runner: Runner, is_asked_for: bool) -> None:
+    def __init__(self, module: nn.Module, name: str, runner: Runner, owner: Anchor | None) -> None:
         functools.update_wrapper(self, getattr(module, name), updated=())
         self.__self__, self.name, self.runner = module, name, runner
         self.previous = module.__dict__.get(name)
-        self.is_asked_for = is_asked_for
-        """If the user did not ask for the routing, compiled code must not notice it."""
+        self.is_a_plain_method = (
+            inspect.isfunction(inspect.getattr_static(module, name)) and not self.previous
+        )
+        self.owner = owner
+        """Given if the user did not ask for the routing, to hide it in this unit's forward."""
 
     @traced
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if not self.is_asked_for and is_compiling():
-            return self.__wrapped__(*args, **kwargs)  # type: ignore[attr-defined]
-        return call_with_tensors_apart(self.runner, self.__self__, self._inner, args, kwargs)
+        owner = self.owner
+        if owner is None or not (is_tracing() or owner.unit is None or owner.unit.is_in_forward()):
+            return call_with_tensors_apart(self.runner, self.__self__, self._inner, args, kwargs)
+        if self.is_a_plain_method:
+            return getattr(type(self.__self__), self.name)(self.__self__, *args, **kwargs)
+        return self.__wrapped__(*args, **kwargs)  # type: ignore[attr-defined]
 
     @property
     def __func__(self) -> Callable[..., Any]:
@@ -53,10 +59,10 @@ class Routed:
         return inspect.getattr_static(kind, self.name).__get__(self.__self__, kind)
 
 
-def route(module: nn.Module, name: str, runner: Runner, is_asked_for: bool = True) -> None:
+def route(module: nn.Module, name: str, runner: Runner, owner: Anchor | None = None) -> None:
     """Make ``module.name(...)`` go through ``runner``. Repeats are harmless."""
     if not _is_routed(module, name, runner):
-        module.__dict__[name] = Routed(module, name, runner, is_asked_for)
+        module.__dict__[name] = Routed(module, name, runner, owner)
 
 
 def unroute(module: nn.Module, name: str, runner: Runner) -> None:

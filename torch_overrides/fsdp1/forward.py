@@ -58,14 +58,17 @@ def _enter(original: Function, unit: Fsdp1Unit, args: Any, kwargs: Any) -> Any:
     tree, units = unit.tree, unit.subtree()
     if tree.failed_backward is not None:
         tree.warn_of_failed_backward()
-    if not unit.has_been_entry and unit.role is Role.ROOT:
-        _restart_forward_order(fsdp._exec_order_data)
-    unit.has_been_entry = True
+    if not unit.has_been_entry and not unit.runs_in_part:
+        unit.has_been_entry = True
+        if unit.role is Role.ROOT:
+            _restart_forward_order(fsdp._exec_order_data)
     if fsdp._use_full_prec_in_eval:
         fsdp._needs_buffer_dtype_restore_check = True  # another entry may have upcast them
     # A real root that runs twice is left to torch, which gathers each unit once for both.
     if torch.is_grad_enabled() and (
-        unit.stands_in or any(each.role is not Role.ROOT for each in (unit, *tree.awaiting))
+        unit.stands_in
+        or unit.runs_in_part
+        or any(each.role is not Role.ROOT for each in (unit, *tree.awaiting))
     ):
         tree.shared.update(each for each in units if each.is_armed())
     forward, backward_follows = ForwardPass(unit), torch.is_grad_enabled()

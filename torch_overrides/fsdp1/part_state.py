@@ -17,14 +17,13 @@ from torch.distributed.fsdp._common_utils import HandleTrainingState, clean_tens
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..core.compile import is_compiling, traced
-from ..core.meeting import meet
 from ..core.registry import UNITS
 from ..core.tensors import full_tensor
 from ..core.unit import Weight
 from ..patching.patcher import Function, Patcher, require
 from .buffer_dtypes import inherit_original_dtypes, original_dtypes
-from .handles import handles_of, must_gather, storage_is_current
-from .unit import Fsdp1Unit
+from .handles import handles_of
+from .unit import Fsdp1Unit, units_in
 
 Owned = list[tuple[Fsdp1Unit, list[Weight]]]
 
@@ -114,20 +113,12 @@ def outer_weights_gathered(part: nn.Module, writeback: bool, warn: bool = True) 
     was_running, _call.running = _call.running, True
     try:
         with contextlib.ExitStack() as stack:
-            for fsdp in (owner.fsdp for owner, _ in owned):
-                # Its storage alone: a full initialisation would reach the part's siblings.
-                if not storage_is_current(fsdp._handle):
-                    fsdp._handle.init_flat_param_attributes()
-                options = {"rank0_only": False, "offload_to_cpu": False, "with_grads": False}
-                stack.enter_context(
-                    _unshard_param_utils._unshard_fsdp_state_params(
-                        fsdp, fsdp, writeback, **options
-                    )
-                )
+            for owner, _ in owned:
+                stack.enter_context(owner.summoned(writeback))
             yield owned
     except BaseException:
         # torch's hooks gather in one hook and release in another, which an error skips.
-        for unit in _units_in(part):
+        for unit in units_in(part):
             while unit.fsdp._unshard_params_ctx:
                 unit.fsdp._unshard_params_ctx.popitem()[1].__exit__(None, None, None)
         raise
@@ -135,27 +126,26 @@ def outer_weights_gathered(part: nn.Module, writeback: bool, warn: bool = True) 
         _call.running = was_running
 
 
-def _units_in(part: nn.Module) -> list[Fsdp1Unit]:
-    return [unit for unit in UNITS.within(part) if isinstance(unit, Fsdp1Unit)]
-
-
 def _is_idle(handle: Any) -> bool:
     return handle._training_state is HandleTrainingState.IDLE
 
 
-def _gatherable(part: nn.Module, warn: bool) -> Owned:
-    """Return the owners that can be gathered without turning a local call into a collective."""
+def idle_owners_outside(part: nn.Module) -> Owned:
+    """The weights of an owner that is running or summoned are in place already."""
     owned = [each for each in UNITS.owners_outside(part) if isinstance(each[0], Fsdp1Unit)]
     for owner, _ in owned:
         owner.settle()
-    owned = [each for each in owned if _is_idle(each[0].fsdp._handle)]  # the others are in place
+    return [each for each in owned if _is_idle(each[0].fsdp._handle)]
+
+
+def _gatherable(part: nn.Module, warn: bool) -> Owned:
+    """Return the owners that can be gathered without turning a local call into a collective."""
+    owned = idle_owners_outside(part)
     if not owned or owned[0][0].is_saved_on_every_rank:
         return owned
-    if any(each.uses_sharded_strategy and _is_idle(each) for each in handles_of(_units_in(part))):
-        for owner in (owner for owner, _ in owned if must_gather(owner.fsdp._handle)):
-            groups, device = owner.layouts()[0]
-            caller = f"Saving or loading {UNITS.path(part)}"
-            meet(groups[:1], device, owner.path, caller, "fsdp1_part_state")
+    if any(each.uses_sharded_strategy and _is_idle(each) for each in handles_of(units_in(part))):
+        for owner, _ in owned:
+            owner.meet_to_summon(f"Saving or loading {UNITS.path(part)}", "fsdp1_part_state")
         return owned
     for owner, weights in owned:
         if warn and owner.fsdp._handle.uses_sharded_strategy:

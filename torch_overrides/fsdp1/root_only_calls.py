@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -38,10 +39,21 @@ def _rights(fsdp: Any, claims: Claim) -> contextlib.AbstractContextManager[None]
 
     _runtime_utils._lazy_init(fsdp, fsdp)
     if not fsdp._is_root and is_claimed():
-        gc.collect()  # a dropped root sits in a cycle, and ranks must agree on whether it is gone
+        _let_go_of_dropped_ancestors(unit_of(fsdp))
+        _runtime_utils._lazy_init(fsdp, fsdp)
         if is_claimed():
             return contextlib.nullcontext()  # torch raises its usual error
     return unit_of(fsdp).acting_as_root()
+
+
+def _let_go_of_dropped_ancestors(unit: Fsdp1Unit) -> None:
+    """A dropped root lives on in cycles and anchors, and ranks must agree on whether it is gone."""
+    anchors = [(outer.anchor, weakref.ref(outer)) for outer in unit.ancestors()]
+    for anchor, _ in anchors:
+        anchor.unit = None
+    gc.collect()
+    for anchor, outer in anchors:
+        anchor.unit = outer()
 
 
 def _allow_until(claims: Claim) -> Callable[[Function], Function]:

@@ -21,15 +21,20 @@ def _stay_summoned(original: Function) -> Function:
     """Stock torch reshards after the forward, then writes the shard back as if it were whole."""
 
     def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if self.training_state is not TrainingState.SUMMON_FULL_PARAMS or torch.is_grad_enabled():
+        state, handle = self.training_state, self._handle
+        is_summoned = state is TrainingState.SUMMON_FULL_PARAMS or (
+            handle is not None and handle._training_state is HandleTrainingState.SUMMON_FULL_PARAMS
+        )
+        if not is_summoned or torch.is_grad_enabled():
             return original(self, *args, **kwargs)
+        _runtime_utils._lazy_init(self, self)  # a layer's summon has not, and it needs the handle
         try:
-            if self._handle and self._handle._uses_param_mixed_precision:
+            if handle and handle._uses_param_mixed_precision:
                 return _in_low_precision(self, lambda: original(self, *args, **kwargs))
             with lend(self, why="with no handle, torch neither gathers nor frees", _handle=None):
                 return original(self, *args, **kwargs)
         finally:
-            self.training_state = TrainingState.SUMMON_FULL_PARAMS
+            self.training_state = state
 
     return forward
 

@@ -10,15 +10,23 @@ from typing import Any
 import torch
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
-from torch.distributed.fsdp import _runtime_utils, _traversal_utils
+from torch.distributed.fsdp import _runtime_utils, _traversal_utils, _unshard_param_utils
 from torch.distributed.fsdp._common_utils import HandleTrainingState, TrainingState
 
+from ..core.meeting import meet
 from ..core.passes import Footprint, Role
 from ..core.registry import UNITS
 from ..core.tensors import expects_backward, in_backward, split_off_tensors, tensors_in
 from ..core.unit import GradientPiece, Layout, NotReduced, StandIn, Unit, Weight, Work
 from ..patching.patcher import lend
-from .handles import HOOK_STATE, handles_of, is_gathered, must_gather, reshards_after_forward
+from .handles import (
+    HOOK_STATE,
+    handles_of,
+    is_gathered,
+    must_gather,
+    reshards_after_forward,
+    storage_is_current,
+)
 from .stand_in import Fsdp1StandIn
 
 # Read through __dict__, because FSDP forwards unknown attributes to the module that it wraps.
@@ -33,6 +41,8 @@ class Fsdp1Unit(Unit):
         super().__init__((fsdp,))
         self.fsdp, fsdp.__dict__[UNIT] = fsdp, self
         self.has_been_entry = False
+        self.runs_in_part = False
+        """Whether the running forward is only that of a module inside it."""
         self.was_named_root = False
         """By ``check_is_root()``."""
         self.is_saved_on_every_rank = False
@@ -115,25 +125,41 @@ class Fsdp1Unit(Unit):
         names = _runtime_utils.HOMOGENEOUS_ATTR_NAMES
         return {name.lstrip("_"): getattr(self.fsdp, name) for name in names}
 
-    def groups_to_gather_on(self) -> list[Any]:
+    def still_owns(self, weight: Weight) -> bool:
+        current = weight.holder._parameters.get(weight.name)
+        is_foreign = isinstance(current, nn.Parameter) and not hasattr(current, "_fsdp_flattened")
+        return not is_foreign or self.is_summoned()
+
+    def is_in_forward(self) -> bool:
+        handle = self.fsdp._handle  # None while inference runs inside a summon
+        return handle is None or handle._training_state is HandleTrainingState.FORWARD
+
+    def is_idle(self) -> bool:
+        return self.fsdp.training_state is TrainingState.IDLE
+
+    def is_summoned(self) -> bool:
+        summoned = HandleTrainingState.SUMMON_FULL_PARAMS
+        return self.fsdp.training_state is TrainingState.SUMMON_FULL_PARAMS or any(
+            handle._training_state is summoned for handle in handles_of([self])
+        )
+
+    def groups_to_gather_on(self, module: nn.Module) -> list[Any]:
         self.settle()
-        if self.fsdp.training_state is not TrainingState.IDLE or in_backward():
+        if not self.is_idle() or self.is_summoned() or in_backward():
             return []
         # On stock the call raises before it reaches the inner units, so their gathers count too.
         gathers = must_gather(self.fsdp._handle) or any(
-            reshards_after_forward(each) and must_gather(each)
-            for each in handles_of(self.subtree())
+            reshards_after_forward(each) and must_gather(each) for each in _handles_in(module)
         )
         return [self.fsdp.process_group] if gathers else []
 
     def run_as_forward(self, work: Work, tensors: list[Any]) -> Any:
         self.settle()
-        state = self.fsdp.training_state
-        if state is TrainingState.FORWARD_BACKWARD and not in_backward():
+        if self.fsdp.training_state is TrainingState.FORWARD_BACKWARD and not in_backward():
             return work(tensors)  # called from the unit's own forward
-        if state is TrainingState.SUMMON_FULL_PARAMS and len(self.subtree()) == 1:
+        if self.is_summoned() and len(self.subtree()) == 1:
             return work(tensors)  # every weight is in place, in full precision
-        if state is not TrainingState.IDLE or in_backward() or self.stands_in:
+        if not self.is_idle() or self.is_summoned() or in_backward() or self.stands_in:
             return self._through_forward(work, tensors)
         _runtime_utils._lazy_init(self.fsdp, self.fsdp)
         footprint, output = Footprint(self), None
@@ -146,24 +172,36 @@ class Fsdp1Unit(Unit):
                 footprint.erase()
 
     def run_gathered(self, work: Work, tensors: list[Any]) -> Any:
+        if self._works_as_it_is(self.module):
+            return work(tensors)
+        return self.run_as_forward(work, tensors)
+
+    def run_inner(self, module: nn.Module, work: Work, tensors: list[Any]) -> Any:
+        if self._works_as_it_is(module):
+            return work(tensors)
+        if module is self.module:
+            return self.run_as_forward(work, tensors)
+        with lend(self.fsdp, why="the next unit may not run", forward_prefetch=False):
+            with lend(self, why="it must not set the order of prefetching", runs_in_part=True):
+                return self.run_as_forward(work, tensors)
+
+    def _works_as_it_is(self, module: nn.Module) -> bool:
         handle = self.fsdp._handle
-        is_whole = self.fsdp.training_state is TrainingState.SUMMON_FULL_PARAMS or (
+        is_whole = self.is_summoned() or (
             handle is not None
             and handle._use_orig_params
             and not (handle.uses_sharded_strategy or torch.is_grad_enabled())
         )
         # Whole weights are in full precision, which a low-precision unit's output would not fit.
-        if is_whole and (
+        return is_whole and (
             torch.is_autocast_enabled()
             or torch.is_autocast_cpu_enabled()
-            or not any(each._uses_param_mixed_precision for each in handles_of(self.subtree()[1:]))
-        ):
-            return work(tensors)
-        return self.run_as_forward(work, tensors)
+            or not any(each._uses_param_mixed_precision for each in _handles_in(module))
+        )
 
     def _through_forward(self, work: Work, tensors: list[Any]) -> Any:
         grad_enabled = torch.is_grad_enabled()
-        is_summoned = self.fsdp.training_state is TrainingState.SUMMON_FULL_PARAMS
+        is_summoned = self.is_summoned()
         with contextlib.ExitStack() as stack:
 
             def in_place_of_the_module(prepared: list[Any]) -> Any:
@@ -177,6 +215,28 @@ class Fsdp1Unit(Unit):
             # generate() turns gradients off only inside, too late to keep the weights summoned.
             with torch.set_grad_enabled(grad_enabled and not is_summoned):
                 return FSDP.forward(self.fsdp, tensors)
+
+    def meet_to_summon(self, caller: str, override: str) -> None:
+        handle = self.fsdp._handle
+        # Under mixed precision a summon needs the full-precision weights, which are never kept.
+        if must_gather(handle) or (
+            handle.uses_sharded_strategy and handle._uses_param_mixed_precision
+        ):
+            meet([self.fsdp.process_group], self.fsdp.compute_device, self.path, caller, override)
+
+    def summoned(
+        self,
+        writeback: bool,
+        rank0_only: bool = False,
+        offload_to_cpu: bool = False,
+        with_grads: bool = False,
+    ) -> contextlib.AbstractContextManager[None]:
+        """Summon this unit's own weights. Initialising it would reach every unit below it."""
+        if not storage_is_current(self.fsdp._handle):
+            self.fsdp._handle.init_flat_param_attributes()
+        return _unshard_param_utils._unshard_fsdp_state_params(
+            self.fsdp, self.fsdp, writeback, rank0_only, offload_to_cpu, with_grads
+        )
 
     def make_idle(self, free: bool = True) -> None:
         """Point the unit's parameters at its shard. Never communicates."""
@@ -278,6 +338,14 @@ class _Detour:
 
     def __call__(self, tensors: list[Any]) -> Any:
         return self._work(tensors)
+
+
+def units_in(module: nn.Module) -> list[Fsdp1Unit]:
+    return [unit for unit in UNITS.within(module) if isinstance(unit, Fsdp1Unit)]
+
+
+def _handles_in(module: nn.Module) -> list[Any]:
+    return handles_of(units_in(module))
 
 
 def unit_of(fsdp: Any) -> Any:

@@ -14,7 +14,14 @@ from torch.distributed.utils import _apply_to_tensors
 
 from ..core.passes import Role
 from ..core.registry import UNITS
-from ..core.tensors import in_backward, sharded_over
+from ..core.tensors import (
+    expects_backward,
+    in_backward,
+    is_dtensor,
+    on_device,
+    sharded_over,
+    tensors_in,
+)
 from ..core.unit import GradientPiece, Layout, NotReduced, StandIn, Unit, Weight, Work
 from ..patching.patcher import lend
 from .groups import (
@@ -30,6 +37,16 @@ from .groups import (
 from .stand_in import Fsdp2StandIn
 
 UNIT = "_overrides_unit"
+_REFUSE_MIXED_DTYPES = (
+    nn.Linear,
+    nn.Bilinear,
+    nn.modules.conv._ConvNd,
+    nn.LayerNorm,
+    nn.MultiheadAttention,
+    nn.RNNBase,
+    nn.RNNCellBase,
+    nn.PReLU,
+)
 
 
 class Fsdp2Unit(Unit):
@@ -40,6 +57,10 @@ class Fsdp2Unit(Unit):
         super().__init__(tuple(state._modules))
         self.state, state.__dict__[UNIT] = state, self
         self.is_being_built = False
+        self.is_in_call = False
+        """Whether a module inside it is running as if from within its forward."""
+        self.was_gathered_by_us = False
+        """Whether its weights are in place only because a call needed them."""
         self.hooks: list[Any] = []
         """The handles of our hooks on the unit's modules."""
         self.weight_hooks: list[Any] = []
@@ -101,7 +122,17 @@ class Fsdp2Unit(Unit):
             for each in groups_of(self.state)
         ]
 
-    def groups_to_gather_on(self) -> list[Any]:
+    def still_owns(self, weight: Weight) -> bool:
+        current = weight.holder._parameters.get(weight.name)
+        return self.is_being_built or is_dtensor(current) or id(current) in self.gathered_copies()
+
+    def is_in_forward(self) -> bool:
+        return self.state._training_state is FORWARD or self.is_in_call
+
+    def is_idle(self) -> bool:
+        return self.state._training_state is IDLE
+
+    def groups_to_gather_on(self, module: nn.Module) -> list[Any]:
         self.settle()
         return [
             group._all_gather_process_group
@@ -145,9 +176,11 @@ class Fsdp2Unit(Unit):
         state = self.state
         self.before_forward()
         if state._training_state is not IDLE:
+            self.gather()  # in a backward, which may have finished with the unit once already
             return work(tensors)
         state._lazy_init()
         missing = [group for group in groups_of(state) if must_gather(group)]
+        self.was_gathered_by_us |= bool(missing)
         try:
             with self._held():
                 self.gather()
@@ -162,6 +195,32 @@ class Fsdp2Unit(Unit):
                     with group.use_training_state(FORWARD):
                         group.reshard()  # if reshard_after_forward says so
         return state._register_pre_backward_hook(output)
+
+    def run_inner(self, module: nn.Module, work: Work, tensors: list[Any]) -> Any:
+        self.state._lazy_init()
+        missing = [group for group in groups_of(self.state) if must_gather(group)]
+        if not missing and not self.was_gathered_by_us and not in_backward():
+            return self._run_inner_as_on_stock(module, work, tensors)
+        device = self.state._device
+        tensors = self.cast_inputs(tensors if device.type == "cpu" else on_device(tensors, device))
+        for group in missing:
+            if group.post_forward_mesh_info is not None:  # so that its backward frees it early
+                (tensors,), _ = group._register_post_backward_hook((tensors,), {})
+        with lend(self, why="the modules below need no more than this", is_in_call=True):
+            return self.run_gathered(work, tensors)
+
+    def _run_inner_as_on_stock(self, module: nn.Module, work: Work, tensors: list[Any]) -> Any:
+        """The unit's forward left its weights gathered, so many such calls work on stock torch."""
+        autocasts = torch.is_autocast_enabled() or torch.is_autocast_cpu_enabled()
+        if isinstance(module, _REFUSE_MIXED_DTYPES) and not autocasts:
+            tensors = self.cast_inputs(tensors)
+        entries = (self, *self.ancestors())
+        if expects_backward(tensors_in(tensors)) and any(
+            each.tree.may_get_backward(each) for each in entries
+        ):
+            # As for a head that is called in chunks: that forward's backward reduces all at once.
+            return work(tensors)
+        return self.run_gathered(work, tensors)
 
     @contextlib.contextmanager
     def staying_gathered(self, why: str, **more: Any) -> Iterator[None]:
@@ -194,7 +253,7 @@ class Fsdp2Unit(Unit):
 
     def after_forward(self, *_: Any) -> None:
         """Finish a forward that raised. See [Note: How long weights stay gathered]."""
-        state, context = self.state, self.state._state_ctx
+        state, context, self.was_gathered_by_us = self.state, self.state._state_ctx, False
         if state._training_state is not FORWARD or context.iter_forward_root not in (state, None):
             return  # it has finished, or the entry unit may yet catch the exception
         if in_backward():
@@ -234,9 +293,14 @@ class Fsdp2Unit(Unit):
             if group.reshard_after_backward:
                 free(group)
             for param in group.fsdp_params:
-                param.sharded_param.grad = param.unsharded_accumulated_grad = None
+                param.sharded_param.grad = None
                 if "_unsharded_param" in param.__dict__:
                     param._unsharded_param.grad = None
+                if "unsharded_accumulated_grad" in param.__dict__:
+                    param.unsharded_accumulated_grad = None
+        if hasattr(self.state, "_reset_iter_state"):  # which knows what newer releases add
+            with lend(self.state, why="torch refuses this call below a root", _is_root=True):
+                self.state._reset_iter_state()
 
     def release(self) -> None:
         for group in groups_of(self.state):

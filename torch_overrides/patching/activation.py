@@ -13,6 +13,8 @@ from types import ModuleType
 
 import wrapt
 
+from _torch_overrides_switch import read_switch
+
 from .catalog import FSDP, NEWEST_TESTED_TORCH, OLDEST_TORCH, OVERRIDES, Override
 from .patcher import Misfit, Patcher
 from .settings import DISABLE, disabled_names, timeout_seconds
@@ -138,6 +140,8 @@ class Activation:
         for need in override.needs:
             if not any(map(self.is_working, need.split(" or "))):
                 return OverrideStatus("unsupported", f"it needs {need}")
+        if override.only_with and not read_switch(override.only_with):
+            return OverrideStatus("off", f"it is for debugging; set {override.only_with}=1")
         patcher = Patcher(override.name)
         try:
             pkgutil.resolve_name(f"{__name__.partition('.')[0]}.{override.installer}")(patcher)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from .settings import CHECK_RANKS
+
 OLDEST_TORCH = (2, 2)
 NEWEST_TESTED_TORCH = (2, 16)
 
@@ -32,6 +34,8 @@ class Override:
     """A name that exists in torch only if it has the same fix from ``patches/``."""
     exists_if: str | None = None
     """A name that torch lacks if it is too old to have the feature at all."""
+    only_with: str | None = None
+    """An environment variable that must be switched on."""
 
 
 def _lightning(package: str, installer: str, wraps: str) -> Override:
@@ -155,6 +159,63 @@ OVERRIDES = (
         remove_when="the libraries that define generate() register it",
         upstream=f"{_PYTORCH}/124019",
         needs=("fsdp1_entry or fsdp2_entry",),
+    ),
+    Override(
+        "calls",
+        "calling an embedding, a head or a backbone raises those errors too",
+        "features.calls:install",
+        wraps="Module.compile",
+        remove_when="FSDP gathers for any module that it has sharded",
+        upstream=f"{_PYTORCH}/124019",
+        needs=("fsdp1_entry or fsdp2_entry",),
+    ),
+    Override(
+        "compiled_calls",
+        "so does calling torch.compile's wrapper around such a module",
+        "features.calls:install_for_dynamo",
+        wraps="OptimizedModule.__init__",
+        remove_when="calls is removed",
+        trigger="torch._dynamo.eval_frame",
+        needs=("calls",),
+    ),
+    Override(
+        "fsdp1_layer_summon",
+        "summon_full_params(layer) shows shards unless the layer is a unit",
+        "fsdp1.layer_summon:install",
+        wraps="_unshard_param_utils._unshard_params",
+        remove_when="FSDP1 is gone",
+        needs=("calls", "fsdp1_summon"),
+    ),
+    Override(
+        "fsdp2_weight_error",
+        '"got mixed torch.Tensor and DTensor" names neither the weight nor a remedy',
+        "fsdp2.weight_error:install",
+        wraps="OpDispatcher._try_replicate_spec_for_scalar_tensor DTensor.device_mesh "
+        "OpOverload.__str__",
+        remove_when="torch's message names them",
+        needs=("fsdp2_structure",),
+        exists_if=f"{FSDP}.fully_shard",
+    ),
+    Override(
+        "fsdp1_rank_check",
+        "ranks that disagree about their next FSDP1 collective hang, or mix weights",
+        "fsdp1.rank_check:install",
+        wraps="_runtime_utils._unshard _runtime_utils._reduce_grad "
+        "_runtime_utils._reduce_grad_no_shard",
+        remove_when="FSDP1 is gone",
+        needs=("fsdp1_structure",),
+        only_with=CHECK_RANKS,
+    ),
+    Override(
+        "fsdp2_rank_check",
+        "ranks that disagree about their next FSDP2 collective hang, or mix weights",
+        "fsdp2.rank_check:install",
+        wraps="FSDPParamGroup.__init__ _fsdp_param_group.foreach_all_gather "
+        "_fsdp_param_group.foreach_reduce",
+        remove_when="torch has such a mode",
+        needs=("fsdp2_structure",),
+        exists_if=f"{FSDP}.fully_shard",
+        only_with=CHECK_RANKS,
     ),
     Override(
         "stale_weights",

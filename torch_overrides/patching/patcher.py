@@ -63,19 +63,20 @@ class Patcher:
         if wrapper.__code__.co_freevars != ("original",):  # the shape that _disarm needs
             wrapper = _forwarding(wrapper)
         functools.update_wrapper(wrapper, original)
-        replacement = staticmethod(wrapper) if isinstance(stored, staticmethod) else wrapper
-        setattr(owner, name, replacement)
-
-        def restore() -> None:
-            if vars(owner).get(name) is replacement:
-                setattr(owner, name, stored)
-            _disarm(wrapper, original)
-
-        self.on_revert(restore)
+        self.on_revert(lambda: _disarm(wrapper, original))
+        self.replace(
+            owner, name, staticmethod(wrapper) if isinstance(stored, staticmethod) else wrapper
+        )
         if rebind_in is not None:
             _rebind(rebind_in, name, original, wrapper)
             # Modules imported in the meantime hold the wrapper as well.
             self.on_revert(lambda: _rebind("", name, wrapper, original))
+
+    def replace(self, owner: Any, name: str, value: object) -> None:
+        stored = vars(owner)[name]
+        setattr(owner, name, value)
+        # Another library's later replacement stays.
+        self.on_revert(lambda: vars(owner).get(name) is value and setattr(owner, name, stored))
         self.symbols.append(f"{owner.__name__.rpartition('.')[2]}.{name}")
 
     def __contains__(self, undo: Callable[[], object]) -> bool:

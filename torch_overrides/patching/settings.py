@@ -7,6 +7,7 @@ import os
 import warnings
 from collections.abc import Collection
 
+CHECK_RANKS = "TORCH_OVERRIDES_CHECK_RANKS"
 DISABLE = "TORCH_OVERRIDES_DISABLE"
 TIMEOUT = "TORCH_OVERRIDES_TIMEOUT"
 

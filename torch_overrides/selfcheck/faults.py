@@ -104,6 +104,10 @@ def generate(twins: Twins) -> None:
     twins.compare(lambda model: model.generate(twins.batches))
 
 
+def call_an_inner_layer(twins: Twins) -> None:
+    twins.train(lambda model: model.norm)
+
+
 def make_root(twins: Twins) -> None:
     if torch_overrides.status()["fsdp1_structure"].active:
         torch_overrides.make_root(twins.model)
@@ -115,9 +119,11 @@ FAULTS: list[tuple[str, int, Callable[[Twins], None]]] = [
     ("run a part, then train", 1, run_part_first),
     ("train the whole, then a part", 1, train_part_later),
     ("generate(), then train", 1, generate),
+    ("train a layer that the root owns", 1, call_an_inner_layer),
     ("train with no root (make_root)", 1, make_root),
     ("run a part, then train", 2, run_part_first),
     ("generate(), then train", 2, generate),
+    ("train a layer that the root owns", 2, call_an_inner_layer),
     ("train with no root (make_root)", 2, make_root),
 ]
 

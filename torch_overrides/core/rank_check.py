@@ -1,0 +1,82 @@
+"""TORCH_OVERRIDES_CHECK_RANKS: compare what the ranks are about to do, before each collective."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import json
+import sys
+import sysconfig
+import threading
+import traceback
+import weakref
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ..patching.settings import CHECK_RANKS, timeout_seconds
+from .meeting import attend, name_ranks, timeout_of
+from .unit import Unit
+
+_NOT_THE_USERS = tuple(f"{Path(each).parent}/" for each in (torch.__file__, Path(__file__).parent))
+_LIBRARIES = tuple(sysconfig.get_path(each) for each in ("stdlib", "purelib"))
+
+_counters: dict[tuple[int, ...], Any] = collections.defaultdict(lambda: itertools.count(1))
+_numbers: weakref.WeakKeyDictionary[Unit, int] = weakref.WeakKeyDictionary()
+
+
+def number(unit: Unit, group: Any) -> None:
+    """Count a new unit among those on its ranks: two with no unit above them share a name."""
+    _numbers[unit] = next(_counters[tuple(dist.get_process_group_ranks(group))])
+
+
+def compare(unit: Unit, doing: str, groups: Iterable[Any]) -> None:
+    """Raise RuntimeError unless every rank of ``groups`` is ``doing`` the same to ``unit``.
+
+    ``doing`` has ``{}`` for the unit's name.
+    """
+    mine = doing.format(unit.path)
+    for group in groups:
+        timeout = timeout_seconds() or timeout_of(group, unit.layouts()[0].device) / 2
+        note = json.dumps([mine, _numbers.get(unit, 0), _users_line()])
+        need = f"rank {dist.get_rank()} is {mine}"
+        missing, notes = attend(group, "check", timeout, need, note)
+        doings = {rank: tuple(json.loads(each)) for rank, each in notes.items()}
+        if missing or len({each[:2] for each in doings.values()}) > 1:
+            raise RuntimeError(_report(doings, missing, timeout))
+
+
+def _report(doings: dict[int, Any], missing: list[int], timeout: float) -> str:
+    ranks = collections.defaultdict(list)
+    for rank, doing in doings.items():
+        ranks[doing].append(rank)
+    needs_numbers = len({each[:2] for each in ranks}) > len({each[0] for each in ranks})
+    lines = [
+        f"  {name_ranks(alike)}: {what}{f' (unit number {count})' * needs_numbers}, from {line}"
+        for (what, count, line), alike in ranks.items()
+    ]
+    if missing:
+        lines.append(f"  {name_ranks(missing)}: reached no FSDP collective within {timeout:g} s")
+    return "\n".join(
+        [
+            f"The ranks disagree about their next FSDP collective ({CHECK_RANKS}):",
+            *lines,
+            "Nothing was sent. Every rank must run, save and train the same units in one order.",
+        ]
+    )
+
+
+def _users_line() -> str:
+    # On a GPU, backward runs on a thread that has none of the user's frames.
+    main = sys._current_frames()[threading.main_thread().ident or 0]
+    places = [
+        (frame.f_code.co_filename, line)
+        for start in (sys._getframe(), main)
+        for frame, line in traceback.walk_stack(start)
+        if not frame.f_code.co_filename.startswith((*_NOT_THE_USERS, "<frozen"))
+    ]
+    own = [place for place in places if not place[0].startswith(_LIBRARIES)]
+    return "{}:{}".format(*(own or places or [("?", 0)])[0])

@@ -1,0 +1,148 @@
+"""Gather the owner when a module whose weights it owns is called outside the owner's forward.
+
+Each such module gets a guard in ``_compiled_call_impl``, the attribute through which nn.Module
+lets its whole call be replaced. That covers the module's hooks too, and neither dynamo nor a copy
+of the module sees it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.utils.parametrize import ParametrizationList
+
+from ..core.compile import is_tracing, traced
+from ..core.registry import UNITS, walk
+from ..core.tensors import call_with_tensors_apart, in_backward, is_dtensor, tensors_in
+from ..core.unit import Unit, Work
+from ..patching.activation import ACTIVATION
+from ..patching.patcher import Function, Patcher, lend
+from .routing import Routed, route, unroute
+
+_CALL = "_compiled_call_impl"
+_guarded: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+
+
+class _Outside:
+    """Runs one module's calls that come from outside its owner's forward."""
+
+    def __init__(self, owner: Unit) -> None:
+        self.owner = owner.anchor
+        self._input_dtypes: set[tuple[torch.dtype, ...]] = set()
+
+    def __call__(self, module: nn.Module, work: Work, tensors: list[Any]) -> Any:
+        owner, inputs = self.owner.unit, tensors_in(tensors)
+        dtypes = tuple(tensor.dtype for tensor in inputs)
+        # Checkpointing also repeats calls that were made inside the forward, and need nothing.
+        is_repeat_from_inside = (
+            in_backward() and not owner.is_idle() and dtypes not in self._input_dtypes
+        )
+        if (
+            is_repeat_from_inside
+            or not owner.owns_weights_of(module)
+            or _computes_on_shards(owner, inputs)
+        ):
+            return work(tensors)
+        self._input_dtypes.add(dtypes)
+        owner.meet(module, "Calling {}", "calls")
+        return owner.run_inner(module, work, tensors)
+
+
+def _computes_on_shards(owner: Unit, inputs: list[Any]) -> bool:
+    """FSDP2's shards work as they are with inputs that are DTensors on the same mesh."""
+    meshes = [tensor.device_mesh for tensor in inputs if is_dtensor(tensor)]
+    return bool(meshes) and getattr(owner.parameters()[0], "device_mesh", None) in meshes
+
+
+class _Guard:
+    def __init__(self, module: nn.Module, outside: _Outside) -> None:
+        self.module, self.outside = module, outside
+        self.compiled = module.__dict__.get(_CALL)
+
+    @traced
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        call = self.compiled or self.module._call_impl
+        if is_tracing() or (owner := self.outside.owner.unit) is None or owner.is_in_forward():
+            return call(*args, **kwargs)
+        return call_with_tensors_apart(self.outside, self.module, lambda: call, args, kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # for modules such as nn.RNN, which copy this attribute too
+
+
+def install(patcher: Patcher) -> None:
+    patcher.wrap(nn.Module, "compile", _guard_after_compiling)
+    patcher.on_revert(_remove_guards)
+    patcher.on_revert(UNITS.subscribe(_add_guards))
+
+
+def install_for_dynamo(patcher: Patcher) -> None:
+    from torch._dynamo.eval_frame import OptimizedModule
+
+    patcher.wrap(OptimizedModule, "__init__", _guard_the_compiled_wrapper, takes=["self", "mod"])
+
+
+def _add_guards(unit: Unit) -> None:
+    if not ACTIVATION.is_working(unit.entry_override):
+        return
+    holders = {id(weight.holder) for weight in unit.weights()}
+    for top in unit.modules if unit.module in unit.modules else (unit.module,):
+        if _guard(top, unit, holders, is_called_by_torch=top in UNITS):
+            route(top, "forward", _Outside(unit), unit.anchor)
+
+
+def _guard(module: Any, owner: Unit, holders: set[int], is_called_by_torch: bool = False) -> bool:
+    """Guard ``module`` and those below it that hold weights of ``owner``; say whether any does."""
+    if isinstance(module, ParametrizationList):  # it is called whenever the weight is read
+        return any(id(each) in holders for each in walk(module))
+    children = [each for each in module._modules.values() if each is not None and each not in UNITS]
+    guarded_children = [child for child in children if _guard(child, owner, holders)]
+    holds = bool(guarded_children) or id(module) in holders
+    if holds and not is_called_by_torch and not isinstance(module.__dict__.get(_CALL), _Guard):
+        module.__dict__[_CALL] = _Guard(module, _Outside(owner))
+        _guarded[id(module)] = module
+    return holds
+
+
+def _remove_guards() -> None:
+    for module in list(_guarded.values()):
+        if isinstance(guard := module.__dict__.get(_CALL), _Guard):
+            module.__dict__[_CALL] = guard.compiled
+    _guarded.clear()
+    for module in (top for unit in UNITS.all() for top in (unit.module, *unit.modules)):
+        forward = module.__dict__.get("forward")
+        if isinstance(forward, Routed) and isinstance(forward.runner, _Outside):
+            unroute(module, "forward", forward.runner)
+
+
+def _guard_after_compiling(original: Function) -> Function:
+    """``module.compile()`` writes to the attribute that holds the guard."""
+
+    def compile(self: nn.Module, *args: Any, **kwargs: Any) -> None:
+        guard = self.__dict__.get(_CALL)
+        original(self, *args, **kwargs)
+        if isinstance(guard, _Guard):
+            guard.compiled, self.__dict__[_CALL] = self.__dict__[_CALL], guard
+
+    return compile
+
+
+def _guard_the_compiled_wrapper(original: Function) -> Function:
+    """``torch.compile(module)`` traces the module's call, and so goes past its guard."""
+
+    def __init__(self: nn.Module, mod: nn.Module, *args: Any, **kwargs: Any) -> None:
+        forward, guard = mod.__dict__.get("forward"), mod.__dict__.get(_CALL)
+        with contextlib.ExitStack() as stack:
+            if isinstance(forward, Routed) and isinstance(forward.runner, _Outside):
+                why = "dynamo decides how to compile a module by its forward's type and file"
+                stack.enter_context(lend(mod, why=why, forward=forward.__wrapped__))  # type: ignore[attr-defined]
+            original(self, mod, *args, **kwargs)
+        if isinstance(guard, _Guard):
+            self.__dict__[_CALL] = _Guard(self, guard.outside)
+            _guarded[id(self)] = self
+
+    return __init__

@@ -1,0 +1,39 @@
+"""Let ``summon_full_params`` take a layer whose weights an enclosing unit owns."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+from torch.distributed.fsdp import _unshard_param_utils
+
+from ..core.registry import UNITS
+from ..patching.patcher import Function, Patcher
+from .part_state import idle_owners_outside
+
+
+def install(patcher: Patcher) -> None:
+    takes = ["module", "recurse", "writeback", "rank0_only", "offload_to_cpu", "with_grads"]
+    patcher.wrap(
+        _unshard_param_utils, "_unshard_params", _summon_the_owners, takes=takes, rebind_in="torch."
+    )
+
+
+def _summon_the_owners(original: Function) -> Function:
+    """Stock torch finds no unit in such a layer, gathers nothing, and shows its shards."""
+
+    @contextlib.contextmanager
+    def _unshard_params(
+        module: nn.Module, recurse: bool, *args: Any, **kwargs: Any
+    ) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for owner, weights in idle_owners_outside(module):
+                if recurse or any(weight.holder is module for weight in weights):
+                    owner.meet_to_summon(f"summon_full_params({UNITS.path(module)})", "calls")
+                    stack.enter_context(owner.summoned(*args, **kwargs))
+            stack.enter_context(original(module, recurse, *args, **kwargs))
+            yield
+
+    return _unshard_params

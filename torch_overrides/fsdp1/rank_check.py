@@ -1,0 +1,72 @@
+"""Have FSDP1's gathers and reductions compare the ranks first."""
+
+from __future__ import annotations
+
+import sys
+import traceback
+from typing import Any
+
+from torch.distributed.fsdp import _runtime_utils
+from torch.distributed.fsdp._common_utils import HandleTrainingState
+
+from ..core import rank_check
+from ..core.registry import UNITS
+from ..core.tensors import in_backward
+from ..patching.patcher import Function, Patcher
+from .unit import Fsdp1Unit, unit_of
+
+
+def install(patcher: Patcher) -> None:
+    takes = ["state", "handle"]
+    patcher.wrap(_runtime_utils, "_unshard", _check_gather, takes=takes, rebind_in="torch.")
+    for name in ("_reduce_grad", "_reduce_grad_no_shard"):
+        patcher.wrap(_runtime_utils, name, _check_reduction, takes=takes)
+    patcher.on_revert(UNITS.subscribe(_number, Fsdp1Unit, present=False))
+
+
+def _number(unit: Fsdp1Unit) -> None:
+    rank_check.number(unit, unit.fsdp.process_group)
+
+
+def _check_gather(original: Function) -> Function:
+    """Ranks that gather different units hang, or mix their weights if the sizes are equal."""
+
+    def _unshard(state: Any, handle: Any, *args: Any, **kwargs: Any) -> None:
+        if handle and handle.needs_unshard() and (unit := _owner(state, handle)):
+            try:
+                rank_check.compare(
+                    unit, f"gathering {{}} {_purpose(handle)}", [handle.process_group]
+                )
+            except BaseException:
+                # A summon and a prefetch set this state first, and only reset it on success.
+                if unit.fsdp is not state or not unit.is_in_forward():
+                    handle._training_state = HandleTrainingState.IDLE
+                raise
+        original(state, handle, *args, **kwargs)
+
+    return _unshard
+
+
+def _owner(state: Any, handle: Any) -> Any:
+    if state._handle is handle:
+        return unit_of(state)
+    return next(iter(UNITS.parents(handle._fully_sharded_module)), None)  # it is being prefetched
+
+
+def _purpose(handle: Any) -> str:
+    if handle._training_state is not HandleTrainingState.SUMMON_FULL_PARAMS:
+        return "for a backward" if in_backward() else "for a forward"
+    callers = {frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe())}
+    found = (name for name in ("load_state_dict", "state_dict", "apply") if name in callers)
+    return f"for {next(found, 'summon_full_params')}"
+
+
+def _check_reduction(original: Function) -> Function:
+    """A rank that skips its backward leaves the others waiting here."""
+
+    def reduce(state: Any, handle: Any) -> None:
+        if unit := unit_of(state):
+            rank_check.compare(unit, "reducing the gradients of {}", unit.layouts()[0].groups)
+        original(state, handle)
+
+    return reduce
