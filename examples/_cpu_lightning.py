@@ -33,6 +33,9 @@ def on_cpu(strategy_class: Any) -> Any:
         def setup_module(self, module: Any) -> Any:
             return self._while_wrapping(super().setup_module, module)
 
+        def _setup_model(self, model: Any) -> Any:
+            return self._while_wrapping(super()._setup_model, model)
+
         def module_sharded_context(self) -> Any:
             return self._while_wrapping(super().module_sharded_context)
 

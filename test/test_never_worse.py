@@ -72,7 +72,7 @@ class TestKeptWeights(RankTest):
     def test_generate(self):
         self.assert_local_after_the_first(Twins(2, Delegating, **KEEP[2]), generate)
 
-    @needs("fsdp2")
+    @needs("fsdp2_open_groups")
     def test_a_grouped_head_in_chunks(self):
         class Headless(Net):
             def forward(self, x):

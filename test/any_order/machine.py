@@ -180,6 +180,12 @@ def explore(
             run("step")
             run("infer", part=part, grad=False)
 
+        @rule(part=PART, how=st.sampled_from(["in_place", "data", "foreach"]))
+        def edit_between_forwards(self, part, how):
+            run("infer", part=part, grad=False)
+            run("edit", how=how)
+            run("infer", part=part, grad=False)
+
         @rule(anew=st.booleans())
         def complete_the_optimizer(self, anew):
             run("complete_the_optimizer", anew=anew)

@@ -83,6 +83,8 @@ class Observation(NamedTuple):
     dtypes: list
     communicated: bool
     gathered: list
+    is_whole_forward: bool
+    """False if it called a method, or a module that is no unit."""
 
 
 class BadBatch(Exception):
@@ -138,11 +140,13 @@ class Program:
         self.twins.renew_optimizers("branches.0" if late else "")
 
     def observe(self, action, arguments):
-        self._dtypes, before = [], collectives_so_far()
+        self._dtypes, self._is_whole_forward, before = [], True, collectives_so_far()
         meetings = meetings_of(lambda: action == "build" or getattr(self, action)(**arguments))
         communicated = meetings > 0 or collectives_so_far() > before
         self.check()
-        return Observation(self._dtypes, communicated, gathered_units(self.twins.model))
+        return Observation(
+            self._dtypes, communicated, gathered_units(self.twins.model), self._is_whole_forward
+        )
 
     def check(self):
         self.twins.assert_same()
@@ -189,6 +193,7 @@ class Program:
 
         part = part_of(self.twins.model, self._name(part))
         x = self.twins.batches()[dist.get_rank()]
+        self._is_whole_forward = self._is_unit(part)
         inner = part.module if isinstance(part, FSDP) else part
         with torch.set_grad_enabled(grad):
             with inner.register_forward_hook(fail, prepend=True), contextlib.suppress(BadBatch):
@@ -216,6 +221,18 @@ class Program:
 
     def step(self):
         self.twins.step()
+
+    @torch.no_grad()
+    def edit(self, how):
+        """Change every weight a little, as an EMA does."""
+        self._end_waiting_forwards()
+        for model in self.twins:
+            params = list(model.parameters())
+            if how == "foreach":
+                for kind in dict.fromkeys(map(type, params)):
+                    torch._foreach_mul_([param for param in params if type(param) is kind], 0.875)
+            for param in params if how != "foreach" else ():
+                (param.data if how == "data" else param).mul_(0.875)
 
     def complete_the_optimizer(self, anew):
         self._end_waiting_forwards()
@@ -328,6 +345,7 @@ class Program:
         """Return a part's name, and a function that runs it in the way ``how``."""
         is_method = "checkpoint" not in how and how != "forward"
         name = self._name(index, self._has_methods if is_method else None)
+        self._is_whole_forward &= not is_method and self._is_unit(part_of(self.twins.model, name))
         if how == "kept_by_generate" and self.api == 1:
             how = "forward"  # FSDP1 refuses a backward that comes through none of a unit's outputs
         if how == "registered":

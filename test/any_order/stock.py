@@ -6,11 +6,12 @@ import torch_overrides
 
 # Where we differ on purpose from a stock run that is right so far, in the words of docs/limits.md.
 DELIBERATE = {
-    "An optimizer step follows a forward that had no backward": lambda action, **_: (
-        action == "step"
+    "Weights were edited or stepped while a forward had left them gathered": lambda edited, **_: (
+        edited
     ),
-    "FSDP1's `generate` or registered method under mixed precision": lambda config, how="", **_: (
-        config["api"] == 1 and config["mixed_precision"] and how.startswith(("gen", "reg"))
+    "`summon_full_params` on a layer that is no unit": lambda action, **_: action == "summon",
+    "FSDP1 under mixed precision, outside `forward`": lambda config, is_whole_forward, **_: (
+        config["api"] == 1 and config["mixed_precision"] and not is_whole_forward
     ),
 }
 
@@ -38,7 +39,7 @@ class Comparison:
     def __init__(self, ours, stock):
         self.ours, self._stock = ours, stock
         self.compared = 0
-        self._follows, self._config = False, None
+        self._follows, self._config, self._edited = False, None, False
 
     def run(self, action, torch_has_it=True, **arguments):
         ours = self.ours.run(action, **arguments)
@@ -51,8 +52,15 @@ class Comparison:
             self._follows = False
             return
         self.compared += 1
-        self._config = arguments.pop("config", None) or self._config
+        if action == "build":
+            self._config, self._edited = arguments["config"], False
+        self._edited |= action in ("step", "edit") and any(stock[0].gathered)
         if worse := _worse(ours, stock):
-            facts = {"action": action, "config": self._config, **arguments}
+            facts = {
+                "action": action,
+                "config": self._config,
+                "edited": self._edited,
+                "is_whole_forward": ours[0].is_whole_forward,
+            }
             assert any(applies(**facts) for applies in DELIBERATE.values()), f"{action} {worse}"
             self._follows = False

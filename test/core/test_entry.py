@@ -240,6 +240,28 @@ class TestEntry(RankTest):
         with self.assertRaisesRegex(ValueError, "expected to be in states"):
             twins.model.decoder.leaf(twins.batches()).out.sum().backward()
 
+    @fault("Expects `BACKWARD_PRE`|expected to be in states")
+    @parametrize("api", apis(fsdp2=[control]))
+    def test_backward_and_step_inside_the_roots_forward(self, api):
+        class Stepping(Net):
+            def forward(self, x, optimizer=None):
+                for _ in range(2 if optimizer and api == 1 else 1):
+                    output = super().forward(x)
+                    if optimizer is None:
+                        return output
+                    optimizer.zero_grad()
+                    output.square().mean().backward()
+                    optimizer.step()
+
+        for config in CONFIGS[api]:
+            twins = Twins(api, Stepping, **config)
+            for _ in range(2):
+                batches = twins.batches()
+                twins.model(batches[self.rank], twins.optimizers[0])
+                twins.twin(batches, twins.optimizers[1])
+                twins.assert_same()
+            twins.infer()
+
     @control
     def test_derivatives_taken_inside_forward(self):
         class Forces(Net):

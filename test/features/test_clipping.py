@@ -2,8 +2,10 @@
 
 import itertools
 import math
+import os
 
 from torch import nn
+from torch.nn.utils import clip_grad_norm_ as aliased
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
@@ -12,7 +14,8 @@ from torch.testing._internal.common_utils import (
 
 from harness.case import RankTest, apis, fault, standalone
 from harness.models import CONFIGS, part_of, rootless, shard
-from harness.twins import Twins
+from harness.recording import collectives_of
+from harness.twins import Twins, from_every_rank, whole
 from torch_overrides import clip_grad_norm_, no_sync
 
 
@@ -40,6 +43,40 @@ class TestClipping(RankTest):
                 self.assertEqual(clip_grad_norm_(part_of(twins.model, name), 0.01, order), wanted)
                 twins.assert_same()
                 twins.step()
+
+    @fault("Scalars are not close|DTensor")
+    @parametrize("api", apis())
+    def test_torchs_own_function(self, api):
+        for config, sharder in itertools.product(CONFIGS[api], (rootless, shard)):
+            twins = Twins(api, sharder=sharder, **config)
+            for name, order in (("", 2), ("", math.inf), ("encoder.1", 1)):
+                twins.backward()
+                got, wanted = (
+                    aliased(part_of(model, name).parameters(), 0.01, norm_type=order)
+                    for model in twins
+                )
+                self.assertEqual(whole(got), wanted)
+                twins.assert_same()
+                twins.step()
+
+    @standalone
+    def test_torchs_own_function_on_one_rank_and_with_no_limit(self):
+        twins = Twins(use_orig_params=True)
+        twins.backward()
+        with self.our_warnings() as warned:
+            norms = [aliased(twins.model.parameters(), math.inf) for _ in range(2)]
+        self.assertEqual((len(warned), "this rank's" in warned[0]), (1, True))
+        wanted = aliased(twins.twin.parameters(), math.inf)
+        self.assertEqual(
+            sum(each**2 for each in from_every_rank(norms[0].cpu())), wanted.cpu() ** 2
+        )
+        os.environ["TORCH_OVERRIDES_TIMEOUT"] = "0.5"
+        if self.rank == 0:
+            self.assertEqual(collectives_of(lambda: aliased(twins.twin.parameters(), 1e9)), [])
+            with self.assertRaisesRegex(
+                RuntimeError, "clip_grad_norm_ on rank 0 .* rank 1 did not"
+            ):
+                aliased(twins.model.parameters(), 1)
 
     @standalone
     @parametrize("api", apis())

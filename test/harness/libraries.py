@@ -7,8 +7,10 @@ import sys
 import torch.distributed as dist
 from torch.distributed.fsdp import FullOptimStateDictConfig, FullStateDictConfig, StateDictType
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
 from .case import device
+from .models import wrap
 from .processes import ROOT
 
 sys.path.append(str(ROOT / "examples"))
@@ -102,3 +104,30 @@ def tiny(kind):
             model, peft.LoraConfig(r=2, init_lora_weights=False, task_type="CAUSAL_LM")
         )
     return model
+
+
+LAYERS = ("GPT2Block", "LlamaDecoderLayer", "T5Block")
+
+
+def layers(model):
+    return [
+        module for module in model.modules() if type(module).__name__.removeprefix("FSDP") in LAYERS
+    ]
+
+
+def shard_layers(model, api):
+    if api == 1:
+        return wrap(
+            model, auto_wrap_policy=ModuleWrapPolicy({type(layers(model)[0])}), use_orig_params=True
+        )
+    for layer in layers(model):
+        wrap(layer, 2)
+    return wrap(model, 2)
+
+
+def tokens(x):
+    return (x.abs() * 100).long() % 20 + 3
+
+
+def logits(model, x):
+    return model(input_ids=tokens(x), labels=tokens(x)).logits

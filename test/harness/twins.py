@@ -127,12 +127,13 @@ class Twins:
             optimizer.zero_grad()
 
     def train(self, call=None, steps=2, resharded=True):
+        kept = gathered_units(self.model)  # by earlier forwards; only a backward frees those
         for _ in range(steps):
             self.backward(call)
             self.assert_same()
             self.step()
         self.assert_same()
-        self.assert_idle(resharded)
+        self.assert_idle(resharded and (call is None or not any(kept)))
 
     def infer(self, call=None):
         call, x = call or through(), self.batches()[dist.get_rank()]

@@ -5,7 +5,6 @@ import copy
 import pytest
 import torch
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
-from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
@@ -13,36 +12,18 @@ from torch.testing._internal.common_utils import (
 )
 
 from harness.case import RankTest, apis, device
-from harness.libraries import let_accelerate_use_fsdp, one_step_arguments, tiny
-from harness.models import wrap
+from harness.libraries import (
+    layers,
+    let_accelerate_use_fsdp,
+    logits,
+    one_step_arguments,
+    shard_layers,
+    tiny,
+    tokens,
+)
 from harness.twins import Twins, assert_same_state
 
 pytestmark = pytest.mark.libraries
-LAYERS = ("GPT2Block", "LlamaDecoderLayer", "T5Block")
-
-
-def layers(model):
-    return [
-        module for module in model.modules() if type(module).__name__.removeprefix("FSDP") in LAYERS
-    ]
-
-
-def shard_layers(model, api):
-    if api == 1:
-        return wrap(
-            model, auto_wrap_policy=ModuleWrapPolicy({type(layers(model)[0])}), use_orig_params=True
-        )
-    for layer in layers(model):
-        wrap(layer, 2)
-    return wrap(model, 2)
-
-
-def tokens(x):
-    return (x.abs() * 100).long() % 20 + 3
-
-
-def logits(model, x):
-    return model(input_ids=tokens(x), labels=tokens(x)).logits
 
 
 def generated(model, x):

@@ -1,5 +1,6 @@
 """The wheel, the sdist and a git URL, installed outside the checkout."""
 
+import re
 import shutil
 import subprocess
 import sysconfig
@@ -53,7 +54,7 @@ def test_status_and_the_switch(kind, sources, tmp_path):
     options = install(sources[kind], tmp_path)
     location = run_code("import torch_overrides; print(torch_overrides.__file__)", **options).stdout
     assert tmp_path in Path(location).parents
-    assert "fsdp1_root         active" in run("-m", "torch_overrides", "status", **options).stdout
+    assert re.search("fsdp1_root +active", run("-m", "torch_overrides", "status", **options).stdout)
     for value, imported in (
         ({}, False),
         ({"TORCH_OVERRIDES": "0"}, False),

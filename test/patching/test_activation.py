@@ -92,6 +92,19 @@ def test_dynamo_imported_before_fsdp_skips_our_wrappers_and_traces_state_dict():
     """)
 
 
+def test_a_name_for_torchs_clipping_that_was_taken_before_the_import():
+    run_code("""
+        import sys, torch
+        from torch.nn.utils import clip_grad_norm_
+        import torch_overrides, torch.distributed.fsdp
+        files = []
+        sys.setprofile(lambda frame, *_: files.append(frame.f_code.co_filename))
+        clip_grad_norm_([], 1)
+        sys.setprofile(None)
+        assert any("torch_clipping" in each for each in files)
+    """)
+
+
 def test_a_public_function_imported_first():
     run_code("""
         from torch_overrides import make_root, status

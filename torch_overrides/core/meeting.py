@@ -50,16 +50,23 @@ def meet(
 ) -> None:
     """Return once every rank of ``groups`` is about to gather ``unit``, or raise RuntimeError."""
     for group in dict.fromkeys(groups):
-        timeout = timeout_seconds() or timeout_of(group, device) / 2
-        need = f"{caller} on rank {dist.get_rank()} needs weights that FSDP has sharded"
-        if missing := attend(group, unit, timeout, need).missing:
-            raise RuntimeError(
-                f"{need}, but {name_ranks(missing)} did not make the same call within "
-                f"{timeout:g} s. Nothing was gathered, and the model and its process group are "
-                "still usable. Make this call on every rank; or gather on every rank first "
-                "(summon_full_params, unshard) and then call on one; or, if a rank is only slow, "
-                f"raise {TIMEOUT}; or set {DISABLE}={override} to run it as stock torch does."
-            )
+        timeout = timeout_for(group, device)
+        if missing := attend(group, unit, timeout, _need(caller)).missing:
+            raise absence_error(caller, missing, timeout, override)
+
+
+def _need(caller: str) -> str:
+    return f"{caller} on rank {dist.get_rank()} needs weights that FSDP has sharded"
+
+
+def absence_error(caller: str, missing: list[int], timeout: float, override: str) -> RuntimeError:
+    return RuntimeError(
+        f"{_need(caller)}, but {name_ranks(missing)} did not make the same call within "
+        f"{timeout:g} s. Nothing was gathered, and the model and its process group are still "
+        "usable. Make this call on every rank; or gather on every rank first (summon_full_params, "
+        f"unshard) and then call on one; or, if a rank is only slow, raise {TIMEOUT}; or set "
+        f"{DISABLE}={override} to run it as stock torch does."
+    )
 
 
 def attend(
@@ -80,9 +87,12 @@ def attend(
     return outcome
 
 
-def timeout_of(group: Any, device: torch.device) -> float:
-    options = getattr(group._get_backend(device), "options", None)  # a third-party one has none
-    return getattr(options, "_timeout", dist.default_pg_timeout).total_seconds()
+def timeout_for(group: Any, device: torch.device) -> float:
+    if (seconds := timeout_seconds()) is not None:
+        return seconds
+    backend = None if dist.get_backend(group) == "fake" else group._get_backend(device)
+    options = getattr(backend, "options", None)  # a third-party backend has none
+    return getattr(options, "_timeout", dist.default_pg_timeout).total_seconds() / 2
 
 
 def name_ranks(ranks: list[int]) -> str:

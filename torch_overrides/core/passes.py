@@ -22,7 +22,8 @@ That is the user's setting, and a leader keeps its weights as a root does. All r
 same units gathered, or their next gathers pair up wrongly. So nothing that can differ by rank may
 free a unit: not an exception, a garbage collection or the presence of a gradient. A forward that
 raises ends as it does on the other ranks. But if it has freed nothing yet, it frees nothing now,
-because stock torch lets that rank repeat it alone.
+because stock torch lets that rank repeat it alone. A copy that is kept may go stale; that is
+detected before its next use (features/freshness.py), and never prevented by freeing it.
 """
 
 from __future__ import annotations
@@ -31,7 +32,7 @@ import contextlib
 import enum
 import warnings
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from .tensors import tensors_in
 
@@ -81,6 +82,8 @@ class Tree:
         """The units that the running backward has reached, with all below them."""
         self.unsynced: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
         """The units with gradients left by no_sync, in an order that all ranks share."""
+        self.kept: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+        """The units that a pass left gathered, each with what its watcher noted then."""
         self.failed_backward: str | None = None
         """The model whose backward raised, until the next forward has warned of it."""
 
@@ -92,6 +95,8 @@ class Tree:
             tree.unsynced.update(former.unsynced)
             tree.failed_backward = tree.failed_backward or former.failed_backward
         for unit in units:
+            if unit in unit.tree.kept:
+                tree.kept[unit] = unit.tree.kept.pop(unit)
             unit.tree = tree
         return tree
 
@@ -107,6 +112,26 @@ class Tree:
             "with any accumulated before it. Repeat the whole step.",
             stacklevel=1,
         )
+
+
+class Watcher(Protocol):
+    """Is told whenever units are about to use their gathered weights, and when they are done."""
+
+    def before_forward(self, entry: Unit) -> None: ...
+
+    def after_forward(self, entry: Unit, output: Any, has_freed: bool) -> None: ...
+
+    def before_call(self, units: list[Unit]) -> None: ...
+
+    def after_call(self, units: list[Unit], output: Any) -> None: ...
+
+    def before_reading(self, units: list[Unit], purpose: str) -> None:
+        """For a state dict or a summon, which gathers all of ``units``."""
+
+    def after_reading(self, unit: Unit) -> None: ...
+
+
+WATCHERS: list[Watcher] = []
 
 
 class Footprint:
@@ -135,14 +160,24 @@ class ForwardPass:
         self._footprint = Footprint(entry) if is_part else None
         self._tree, entry.tree.forward = entry.tree, self
 
+    def begin(self) -> None:
+        """Apart from ``__init__``, since this may raise and the pass must still be ended."""
+        for watcher in self._watchers():
+            watcher.before_forward(self.entry)
+
+    def _watchers(self) -> list[Watcher]:
+        return [] if self.is_recomputed or self.entry.is_watched else WATCHERS
+
     def has_freed_weights(self) -> bool:
         return self.entry.has_freed_since(self._finished)
 
     def end(self, backward_follows: bool, output: Any = None) -> None:
         self._tree.forward = None
         self.lent.close()
+        for watcher in self._watchers():
+            watcher.after_forward(self.entry, output, self.has_freed_weights())
         if backward_follows:
-            self._tree.awaiting[self.entry] = _reference_to_graph(output)
+            self._tree.awaiting[self.entry] = reference_to_graph(output)
         elif self._footprint is not None:
             self._footprint.erase()
 
@@ -151,9 +186,10 @@ class _Graph:
     """Lives as long as the autograd graph that holds it, which takes no weak reference itself."""
 
 
-def _reference_to_graph(output: Any) -> weakref.ref[_Graph] | None:
+def reference_to_graph(output: Any, when_gone: Any = None) -> weakref.ref[_Graph] | None:
+    """Return None if ``output`` shows no tensor that has a graph."""
     graph = _Graph()
     nodes = [tensor.grad_fn for tensor in tensors_in(output) if tensor.grad_fn is not None]
     for node in nodes:
         node.metadata.setdefault("torch_overrides", []).append(graph)  # type: ignore[attr-defined]
-    return weakref.ref(graph) if nodes else None
+    return weakref.ref(graph, when_gone) if nodes else None

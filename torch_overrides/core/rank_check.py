@@ -17,8 +17,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ..patching.settings import CHECK_RANKS, timeout_seconds
-from .meeting import attend, name_ranks, timeout_of
+from ..patching.settings import CHECK_RANKS
+from .meeting import attend, name_ranks, timeout_for
 from .unit import Unit
 
 _NOT_THE_USERS = tuple(f"{Path(each).parent}/" for each in (torch.__file__, Path(__file__).parent))
@@ -40,7 +40,7 @@ def compare(unit: Unit, doing: str, groups: Iterable[Any]) -> None:
     """
     mine = doing.format(unit.path)
     for group in groups:
-        timeout = timeout_seconds() or timeout_of(group, unit.layouts()[0].device) / 2
+        timeout = timeout_for(group, unit.layouts()[0].device)
         note = json.dumps([mine, _numbers.get(unit, 0), _users_line()])
         need = f"rank {dist.get_rank()} is {mine}"
         missing, notes = attend(group, "check", timeout, need, note)

@@ -38,7 +38,8 @@ class Registry:
         self.originals: Any = WeakIdKeyDictionary()
         """The parameters that units were built from, where something else still holds them."""
         self.ignored: Any = WeakIdKeyDictionary()
-        """The parameters that the user told FSDP to leave alone."""
+        """By a unit's module, the tensors that FSDP was told to leave alone. Those are held
+        strongly, because ``module.to()`` refuses a DTensor that has a weak reference."""
         self.listeners: list[Callable[[Any], None]] = []
         self._units: weakref.WeakValueDictionary[int, Unit] = weakref.WeakValueDictionary()
         self._links: dict[int, list[_Link]] = {}

@@ -93,6 +93,11 @@ def full_tensor(value: Any) -> torch.Tensor:
     return whole
 
 
+def local(tensor: Any) -> torch.Tensor:
+    """Return this rank's piece of a DTensor, and other tensors as they are."""
+    return tensor._local_tensor if is_dtensor(tensor) else tensor
+
+
 def is_sharded_tensor(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and hasattr(type(value), "local_shards")
 

@@ -10,12 +10,32 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import nn
 
+from ..patching.patcher import lend
 from .meeting import meet
-from .passes import Role, Tree
+from .passes import WATCHERS, Role, Tree
 from .registry import UNITS
+from .tensors import in_backward
 
 Work = Callable[[list[Any]], Any]
 """A module's method, as a function of those of its arguments that hold tensors."""
+Runner = Callable[[Work, list[Any]], Any]
+
+
+class Caller(NamedTuple):
+    """What to tell a user whose ranks do not all make a call."""
+
+    name: str
+    """With ``{}`` for the module."""
+    override: str
+    """Which to disable, so that the call runs as on stock torch."""
+
+
+class KeptCopy(NamedTuple):
+    """This rank's shard of a weight, and the same elements of the gathered copy."""
+
+    shard: torch.Tensor
+    in_copy: torch.Tensor | None
+    """None where the copy cannot be edited, or is laid out differently."""
 
 
 class Layout(NamedTuple):
@@ -69,6 +89,12 @@ class Unit(abc.ABC):
         """What stands for the unit in the module tree: several if fully_shard got a list."""
         self.role, self.tree = Role.ROOT, Tree()
         self.anchor = Anchor(self)
+        self.output_hooks: list[Callable[[Any], Any]] = []
+        """Called with the output of ``run``, which the modules' forward hooks do not see."""
+        self.is_watched = False
+        """Whether the watchers have been told of a call that is still running."""
+        self.is_gathered_on_request = False
+        """By a summon or unshard(). Its copy is then the user's, to read and to scribble on."""
         self.stands_in = False
         """Whether this is the hidden root that make_root puts above ``module.model``."""
 
@@ -89,14 +115,35 @@ class Unit(abc.ABC):
         """Return this unit and those of the same API below it."""
         return [unit for unit in UNITS.within(*self.modules) if type(unit) is type(self)]
 
-    def meet(self, module: nn.Module, caller: str, override: str) -> None:
-        """Wait for the unit's other ranks, if running ``module`` now would gather.
+    def run(
+        self, how: Runner, module: nn.Module, work: Work, tensors: list[Any], caller: Caller | None
+    ) -> Any:
+        """Do ``work``, a call or method of ``module``, in one of the ``run_...`` ways below.
 
-        ``caller`` has ``{}`` for the module's name.
+        With ``caller``, first wait for the unit's other ranks if anything must be gathered.
         """
-        if groups := self.groups_to_gather_on(module):
-            caller = caller.format(UNITS.path(module))
-            meet(groups, self.layouts()[0].device, self.path, caller, override)
+        if caller is not None and (groups := self.groups_to_gather_on(module)):
+            name = caller.name.format(UNITS.path(module))
+            meet(groups, self.layouts()[0].device, self.path, name, caller.override)
+        if in_backward() or not self.is_idle() or self.is_watched:
+            output = how(work, tensors)
+        else:
+            output = self._run_watched(how, module, work, tensors)
+        for hook in self.output_hooks:
+            hook(output)
+        return output
+
+    def _run_watched(self, how: Runner, module: nn.Module, work: Work, tensors: list[Any]) -> Any:
+        units, output = list(dict.fromkeys([self, *UNITS.within(module)])), None
+        for watcher in WATCHERS:
+            watcher.before_call(units)
+        try:
+            with lend(self, why="its forwards in between are part of this call", is_watched=True):
+                output = how(work, tensors)
+            return output
+        finally:
+            for watcher in WATCHERS:
+                watcher.after_call(units, output)
 
     def owns_weights_of(self, module: nn.Module) -> bool:
         inside = {id(each) for each in UNITS.plain(module)}
@@ -108,6 +155,10 @@ class Unit(abc.ABC):
 
     @abc.abstractmethod
     def is_in_forward(self) -> bool: ...
+
+    def has_flat_shards(self) -> bool:
+        """Whether its parameters are plain tensors that hold only this rank's piece."""
+        return False
 
     @abc.abstractmethod
     def is_idle(self) -> bool: ...
@@ -139,6 +190,10 @@ class Unit(abc.ABC):
         """Do ``work``, a call of ``module``, as if from within the unit's forward."""
 
     @abc.abstractmethod
+    def editing(self, caller: str, override: str) -> contextlib.AbstractContextManager[Any]:
+        """Show the weights in full precision and in their own shapes, and keep what is written."""
+
+    @abc.abstractmethod
     def release(self) -> None:
         """Free the gathered weights, unless a pass is using them. Never communicates."""
 
@@ -152,9 +207,9 @@ class Unit(abc.ABC):
     @abc.abstractmethod
     def make_stand_in(self, model: nn.Module, top_units: list[Any]) -> StandIn: ...
 
-    def gathered_copies(self) -> dict[int, torch.Tensor]:
-        """Map the id of each gathered parameter that a module may show to its shard."""
-        return {}
+    def gathered_parameters(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """Pair each gathered parameter that a module may show with its shard."""
+        return []
 
     def shared_settings(self) -> dict[str, Any]:
         """Return the settings in which all units under one root must agree."""
@@ -163,6 +218,40 @@ class Unit(abc.ABC):
     def saving_on_every_rank(self, whole_on_each: bool) -> contextlib.AbstractContextManager[Any]:
         """Promise that all ranks are in the same state-dict call, so the unit may gather."""
         return contextlib.nullcontext()
+
+    # A unit may keep a gathered copy of its weights from one pass to the next.
+
+    @abc.abstractmethod
+    def keeping_copies(self, units: list[Any]) -> list[Any]:
+        """Return those of ``units``, which are of this API, that do."""
+
+    @abc.abstractmethod
+    def must_gather(self) -> bool: ...
+
+    @abc.abstractmethod
+    def frees_after_forward(self) -> bool: ...
+
+    @abc.abstractmethod
+    def kept_copies(self) -> list[KeptCopy]: ...
+
+    @abc.abstractmethod
+    def edit_marks(self) -> list[Any]:
+        """Return values that an in-place edit changes on every rank, unless made through .data."""
+
+    @abc.abstractmethod
+    def show_shards(self) -> None:
+        """Have ``parameters()`` show the shards, although the weights stay gathered."""
+
+    def show_copies(self) -> None:  # noqa: B027
+        """Undo ``show_shards`` for a pass, and hand on any change of ``requires_grad``."""
+
+    def call_before_freeing(self, callback: Callable[[Any], None]) -> bool:
+        """Return False if the API cannot tell when the copy is freed, or the shards are moved."""
+        return False
+
+    def may_miss_a_step(self) -> bool:
+        """Whether an optimizer may now change other ranks' shards, and touch nothing of ours."""
+        return False
 
     # Torch lists the units that have finished a forward, and prefetches by that list in backward.
 

@@ -8,6 +8,7 @@ of the module sees it.
 from __future__ import annotations
 
 import contextlib
+import functools
 import weakref
 from typing import Any
 
@@ -18,7 +19,7 @@ from torch.nn.utils.parametrize import ParametrizationList
 from ..core.compile import is_tracing, traced
 from ..core.registry import UNITS, walk
 from ..core.tensors import call_with_tensors_apart, in_backward, is_dtensor, tensors_in
-from ..core.unit import Unit, Work
+from ..core.unit import Caller, Unit, Work
 from ..patching.activation import ACTIVATION
 from ..patching.patcher import Function, Patcher, lend
 from .routing import Routed, route, unroute
@@ -48,8 +49,8 @@ class _Outside:
         ):
             return work(tensors)
         self._input_dtypes.add(dtypes)
-        owner.meet(module, "Calling {}", "calls")
-        return owner.run_inner(module, work, tensors)
+        how = functools.partial(owner.run_inner, module)
+        return owner.run(how, module, work, tensors, Caller("Calling {}", "calls"))
 
 
 def _computes_on_shards(owner: Unit, inputs: list[Any]) -> bool:
@@ -72,6 +73,13 @@ class _Guard:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # for modules such as nn.RNN, which copy this attribute too
+
+
+def wrapper_of(module: nn.Module) -> nn.Module:
+    """Return the FSDP1 wrapper that ``module`` keeps alive, or ``module`` if it has none."""
+    return next(
+        (unit.modules[0] for unit in UNITS.parents(module) if unit.module is module), module
+    )
 
 
 def install(patcher: Patcher) -> None:

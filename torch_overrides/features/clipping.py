@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -12,8 +12,8 @@ from torch import nn
 
 from ..core.ranks import layouts_around
 from ..core.registry import UNITS, walk
-from ..core.tensors import is_dtensor, sharded_over
-from ..core.unit import GradientPiece, NotReduced
+from ..core.tensors import is_dtensor, local, sharded_over
+from ..core.unit import GradientPiece, Layout, NotReduced
 from .requirements import require_for
 
 
@@ -36,17 +36,30 @@ def clip_grad_norm_(
     layouts = layouts_around(model)
     if not layouts:
         return nn.utils.clip_grad_norm_(model.parameters(), max_norm, norm_type, error_if_nonfinite)
+    return clip_pieces(
+        _pieces_of(model), layouts[0], type(model).__name__, max_norm, norm_type, error_if_nonfinite
+    )
+
+
+def clip_pieces(
+    found: Iterable[GradientPiece],
+    layout: Layout,
+    name: str,
+    max_norm: float,
+    norm_type: float,
+    error_if_nonfinite: bool,
+) -> torch.Tensor:
     try:
-        pieces = list(_pieces_of(model))
+        pieces = list(found)
     except NotReduced:
         raise RuntimeError(
-            f"{type(model).__name__} has gradients that no_sync left unreduced. "
+            f"{name} has gradients that no_sync left unreduced. "
             "Run a backward outside no_sync before clipping."
         ) from None
-    total = _total_norm(pieces, norm_type, *layouts[0])
+    total = _total_norm(pieces, norm_type, *layout)
     if error_if_nonfinite and not total.isfinite():
         raise RuntimeError(
-            f"The gradient norm of order {norm_type} of {type(model).__name__} is non-finite, so "
+            f"The gradient norm of order {norm_type} of {name} is non-finite, so "
             "it cannot be clipped. Skip this step, or pass error_if_nonfinite=False."
         )
     scale = (float(max_norm) / (total + 1e-6)).clamp(max=1.0)
@@ -96,11 +109,12 @@ def _pieces_of(model: nn.Module) -> Iterator[GradientPiece]:
         for name, param in module._parameters.items():
             if param is not None and (id(module), name) not in owned and id(param) not in seen:
                 seen.add(id(param))
-                yield _piece_of(param)
+                yield piece_of(param)
 
 
-def _piece_of(param: Any) -> GradientPiece:
+def piece_of(param: Any) -> GradientPiece:
     if not is_dtensor(param):
         return GradientPiece(param, param.grad, None)
-    gradient = None if param.grad is None else param.grad._local_tensor
-    return GradientPiece(param, gradient, sharded_over(param))
+    return GradientPiece(
+        param, param.grad if param.grad is None else local(param.grad), sharded_over(param)
+    )

@@ -1,83 +1,284 @@
-"""Keep optimizers and the weights that a forward left gathered from missing each other.
+"""Make every edit of a weight count, although a forward has left a gathered copy of it.
 
-A root stays gathered after its forward and skips the next gather. If no
-backward freed the copy, as when validating between ``backward()`` and
-``step()``, the next forward would run on the weights from before the step.
-FSDP2 also shows that copy in ``parameters()``, and it never gets a gradient.
+When a pass leaves a unit gathered, its shards and their places in the copy are fingerprinted.
+Before the next use, an edited copy is written back to the shard, and an edited shard has the unit
+gathered again. An edit may reach one rank's shard only, so where the ranks are about to
+communicate anyway they first agree on that. Elsewhere a rank that sees no edit stays local.
 """
 
 from __future__ import annotations
 
+import functools
+import warnings
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.weak import WeakIdKeyDictionary
 
+from ..core import rank_check
 from ..core.compile import is_compiling, traced
+from ..core.fingerprint import Fingerprint
+from ..core.meeting import absence_error, attend, meet, timeout_for
+from ..core.passes import WATCHERS, reference_to_graph
 from ..core.registry import UNITS
-from ..core.tensors import in_backward
+from ..core.tensors import expects_backward, in_backward
 from ..core.unit import Unit
+from ..patching.activation import ACTIVATION
 from ..patching.patcher import Function, Patcher
 
+Agreement = Callable[[Any, torch.device, bool], bool]
+"""Called on each rank of a group with whether it saw an edit. Returns whether any did."""
 
-class _Owners:
-    """Finds a parameter's unit by its id, so that an optimizer pays for its own parameters only."""
-
-    def __init__(self) -> None:
-        self._epoch = -1
-        self._units: dict[int, weakref.ref[Unit]] = {}
-
-    def current(self) -> dict[int, weakref.ref[Unit]]:
-        if self._epoch != UNITS.epoch:
-            self._epoch = UNITS.epoch
-            self._units = {
-                id(param): weakref.ref(unit) for unit in UNITS.all() for param in unit.parameters()
-            }
-        return self._units
+_shard_of: Any = WeakIdKeyDictionary()
+"""For each gathered parameter that a user may have got hold of."""
 
 
-_owners = _Owners()
+class _Stamp:
+    """What a unit's weights were when a pass left them gathered."""
+
+    def __init__(self, unit: Unit) -> None:
+        self.is_forward_only = True
+        """Whether that pass could not train. Unlike its output, this is the same on all ranks."""
+        self.graph: Any = None
+        self.was_stepped = False
+        self._marks = unit.edit_marks()
+        self._holds_tensors = unit.call_before_freeing(_before_freeing)
+        shards, in_copies = _tensors(unit)
+        self._shards, self._copies = Fingerprint(shards), Fingerprint(in_copies)
+        if not self._holds_tensors:  # or we would pin shards that a library moves off the device
+            self._shards.let_go()
+            self._copies.let_go()
+
+    def is_stale(self, unit: Unit) -> bool:
+        """Write edits of the copy back, and return whether the shards have been edited."""
+        shards, in_copies = (None, None) if self._holds_tensors else _tensors(unit)
+        edited_shards, edited_copies = self._shards.changed(shards), self._copies.changed(in_copies)
+        is_stale = bool(edited_shards) or self.was_stepped or unit.edit_marks() != self._marks
+        if edited_copies:
+            _write_back(unit, edited_copies, edited_shards)
+            renewed = unit.tree.kept[unit] = _Stamp(unit)
+            renewed.is_forward_only, renewed.was_stepped = self.is_forward_only, is_stale
+        return is_stale
+
+
+def _tensors(unit: Unit) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+    kept = unit.kept_copies()
+    return [each.shard for each in kept], [
+        each.in_copy for each in kept if each.in_copy is not None
+    ]
+
+
+@torch.no_grad()
+def _write_back(unit: Unit, edited_copies: set[int], edited_shards: set[int]) -> None:
+    editable = [
+        (at, each) for at, each in enumerate(unit.kept_copies()) if each.in_copy is not None
+    ]
+    for at, (shard, in_copy) in (editable[index] for index in sorted(edited_copies)):
+        if at in edited_shards:
+            warnings.warn(
+                f"torch_overrides: a weight of {unit.path} was edited both as a module's attribute "
+                "and as a shard, with no forward in between. Their order is unknown, so the first "
+                "kind is dropped. Make both edits through parameters().",
+                stacklevel=1,
+            )
+            continue
+        edited = in_copy.to(shard.device)  # type: ignore[union-attr]
+        # Only where it differs, because the copy may have less precision than the shard.
+        shard.copy_(torch.where(edited != shard.to(edited.dtype), edited.to(shard.dtype), shard))
+
+
+def _before_freeing(unit: Unit) -> None:
+    is_between_passes = not in_backward() and unit.tree.forward is None and not unit.is_watched
+    if is_between_passes and (stamp := unit.tree.kept.get(unit)) is not None:
+        stamp.is_stale(unit)
+    unit.tree.kept.pop(unit, None)
+
+
+class _Freshness:
+    def __init__(self, patcher: Patcher) -> None:
+        self._patcher = patcher
+        self._has_freed: weakref.WeakKeyDictionary[Unit, bool] = weakref.WeakKeyDictionary()
+        """By entry unit, for its last forward. If so, the next will have to gather."""
+        self._unseen_steps: weakref.WeakValueDictionary[int, _Stamp] | None = None
+
+    def before_forward(self, entry: Unit) -> None:
+        if kept := _kept_among(entry.subtree() if entry.tree.kept else []):
+            gathers = self._has_freed.get(entry)
+            if gathers is None:
+                gathers = _will_gather(entry.subtree())
+            # A training step gains no collective, and an evaluation loop no trips to the store.
+            agree = _agree_on_the_store if torch.is_grad_enabled() else _agree_in_a_collective
+            is_joint = (gathers or entry.must_gather()) and _is_forward_only(kept)
+            _refresh(kept, agree if is_joint else None, entry, "a forward")
+
+    def after_forward(self, entry: Unit, output: Any, has_freed: bool) -> None:
+        self._has_freed[entry] = has_freed
+        self._stamp(entry.keeping_copies(entry.subtree()), entry.subtree(), output)
+
+    def before_call(self, units: list[Unit]) -> None:
+        if kept := _kept_among(units):
+            is_joint = _will_gather(units) and _is_forward_only(kept)
+            _refresh(kept, _agree_on_the_store if is_joint else None, units[0], "a call")
+
+    def after_call(self, units: list[Unit], output: Any) -> None:
+        idle = [unit for unit in units if unit.is_idle() and unit.keeping_copies([unit])]
+        self._stamp(idle, units, output)
+
+    def before_reading(self, units: list[Unit], purpose: str) -> None:
+        if kept := _kept_among(units):
+            is_joint = any(unit.must_gather() for unit in units)
+            _refresh(kept, _agree_in_a_collective if is_joint else None, units[0], purpose)
+
+    def after_reading(self, unit: Unit) -> None:
+        old = unit.tree.kept.pop(unit, None)
+        if unit.keeping_copies([unit]):
+            stamp = self._new_stamp(unit)
+            stamp.is_forward_only = old is None or old.is_forward_only
+        _shard_of.update(unit.gathered_parameters())
+
+    def _stamp(self, keeping: list[Unit], ran: list[Unit], output: Any) -> None:
+        if not keeping:
+            return
+        trains = torch.is_grad_enabled() and any(
+            param.requires_grad for unit in ran for param in unit.parameters()
+        )
+        show_shards = functools.partial(_show_shards, list(map(weakref.ref, keeping)))
+        graph = reference_to_graph(output, show_shards)
+        for unit in keeping:
+            stamp = unit.tree.kept.get(unit) or self._new_stamp(unit)
+            stamp.is_forward_only, stamp.graph = not trains, graph
+            if not expects_backward(output):
+                unit.show_shards()
+
+    def _new_stamp(self, unit: Unit) -> _Stamp:
+        stamp = unit.tree.kept[unit] = _Stamp(unit)
+        pairs = unit.gathered_parameters()
+        if pairs and pairs[-1][0] not in _shard_of:
+            _shard_of.update(pairs)
+        if unit.may_miss_a_step():
+            if self._unseen_steps is None:
+                self._unseen_steps = weakref.WeakValueDictionary()
+                self._patcher.on_revert(register_optimizer_step_post_hook(self._after_step).remove)
+            self._unseen_steps.update(dict.fromkeys(map(id, unit.parameters()), stamp))
+        return stamp
+
+    @traced
+    def _after_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        """Only for a rank whose piece of the stepped weights is empty, and so shows no edit."""
+        if not is_compiling() and self._unseen_steps:
+            for param in (param for group in optimizer.param_groups for param in group["params"]):
+                if (
+                    param.numel() == 0
+                    and param.requires_grad
+                    and (stamp := self._unseen_steps.get(id(param)))
+                ):
+                    stamp.was_stepped = True
+
+
+def _kept_among(units: list[Unit]) -> list[Unit]:
+    kept = []
+    for unit in (unit for unit in units if unit in unit.tree.kept):
+        if unit.keeping_copies([unit]):
+            kept.append(unit)
+        elif not unit.is_gathered_on_request:
+            del unit.tree.kept[unit]
+    return kept
+
+
+def _is_forward_only(kept: list[Unit]) -> bool:
+    return any(unit.tree.kept[unit].is_forward_only for unit in kept)
+
+
+def _will_gather(units: list[Unit]) -> bool:
+    """The first unit runs for certain. Of the others, one that keeps its weights may not."""
+    return units[0].must_gather() or any(
+        unit.frees_after_forward() and unit.must_gather() for unit in units
+    )
+
+
+def _show_shards(units: list[weakref.ref[Unit]], _graph: object) -> None:
+    """The forward's output is gone, so no backward will come."""
+    for unit in filter(None, (each() for each in units)):
+        is_between_passes = unit.tree.forward is None and unit.is_idle() and not unit.is_watched
+        if is_between_passes and not in_backward() and unit.keeping_copies([unit]):
+            unit.show_shards()
+
+
+def _refresh(kept: list[Unit], agree: Agreement | None, first: Unit, purpose: str) -> None:
+    is_stale = any([unit.tree.kept[unit].is_stale(unit) for unit in kept])  # noqa: C419 (each writes back)
+    if agree is not None or is_stale:
+        layouts = [layout for unit in kept for layout in unit.layouts()]
+        groups, device = list(dict.fromkeys(each.groups[0] for each in layouts)), layouts[0].device
+        if agree is None:
+            caller = f"After an edit of its weights, {purpose} of {first.path}"
+            meet(groups, device, f"edited/{first.path}", caller, "stale_weights")
+        else:
+            if ACTIVATION.is_working("fsdp1_rank_check") or ACTIVATION.is_working(
+                "fsdp2_rank_check"
+            ):
+                rank_check.compare(first, f"starting {purpose} of {{}}", groups)
+            for group in groups:
+                is_stale = agree(group, device, is_stale)
+    for unit in kept:
+        unit.show_copies()
+        if is_stale:
+            unit.tree.kept.pop(unit, None)
+            unit.release()
+
+
+def _agree_in_a_collective(group: Any, device: torch.device, is_stale: bool) -> bool:
+    anyone = torch.tensor([int(is_stale)], device=device)
+    dist.all_reduce(anyone, dist.ReduceOp.MAX, group=group)
+    return is_stale or bool(anyone.item())
+
+
+def _agree_on_the_store(group: Any, device: torch.device, is_stale: bool) -> bool:
+    timeout = timeout_for(group, device)
+    missing, notes = attend(group, "edited", timeout, need=None, note="edited" * is_stale)
+    if missing and is_stale:
+        caller = "A pass after an edit of the weights"
+        raise absence_error(caller, missing, timeout, "stale_weights")
+    # With no edit here, a missing rank is no fault of ours: go on as stock torch would.
+    return is_stale or (not missing and any(notes.values()))
 
 
 def install(patcher: Patcher) -> None:
-    patcher.on_revert(register_optimizer_step_post_hook(_after_step).remove)
     patcher.wrap(
         torch.optim.Optimizer,
         "add_param_group",
         _optimize_the_shards,
         takes=["self", "param_group"],
     )
+    WATCHERS.append(_Freshness(patcher))
+    patcher.on_revert(WATCHERS.pop)
+    patcher.on_revert(_forget_stamps)
+
+
+def _forget_stamps() -> None:
+    for unit in UNITS.all():
+        if unit.tree.kept.pop(unit, None) is not None:
+            unit.show_copies()
 
 
 def _optimize_the_shards(original: Function) -> Function:
-    """After a forward, FSDP2's parameters() shows gathered copies, which never get a gradient."""
+    """FSDP2's gathered copy, such as ``head.weight`` after a forward, never gets a gradient."""
 
     def add_param_group(self: torch.optim.Optimizer, param_group: dict[str, Any]) -> None:
         original(self, param_group)
         *others, added = self.param_groups
-        if is_compiling() or all(id(param) in _owners.current() for param in added["params"]):
-            return
-        shard_of = {
-            key: shard for unit in UNITS.all() for key, shard in unit.gathered_copies().items()
-        }
-        if any(id(param) in shard_of for param in added["params"]):
+        if (
+            not is_compiling()
+            and _shard_of
+            and any(param in _shard_of for param in added["params"])
+        ):
             held = {id(param) for each in others for param in each["params"]}
-            added["params"][:] = [shard_of.get(id(param), param) for param in added["params"]]
+            added["params"][:] = [_shard_of.get(param, param) for param in added["params"]]
             is_new = [id(param) not in held for param in added["params"]]
             for key in {"params", "param_names"} & added.keys():
                 added[key][:] = [each for each, keep in zip(added[key], is_new) if keep]
 
     return add_param_group
-
-
-@traced
-def _after_step(optimizer: torch.optim.Optimizer, _args: Any, _kwargs: Any) -> None:
-    if is_compiling() or in_backward():
-        return
-    owners = _owners.current()
-    # By requires_grad, not by who has a gradient: that differs by rank.
-    stepped = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
-    for unit in {owners[id(param)]() for param in stepped if id(param) in owners}:
-        if unit is not None:
-            unit.release()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from ..core.meeting import meet
 from ..core.ranks import layouts_around, raise_together
 from ..core.registry import UNITS, unwrapped
 from ..core.tensors import full_tensor
+from ..core.unit import Caller
 from .requirements import require_for
 
 
@@ -45,8 +47,8 @@ def get_full_parameter(model: nn.Module, name: str) -> torch.Tensor:
 
     if owner.is_in_forward():
         return copy([])
-    owner.meet(holder, "get_full_parameter of {}", "calls")
-    return owner.run_inner(holder, copy, [])
+    how = functools.partial(owner.run_inner, holder)
+    return owner.run(how, holder, copy, [], Caller("get_full_parameter of {}", "calls"))
 
 
 def _owner_of(holder: nn.Module, attribute: str) -> Any:

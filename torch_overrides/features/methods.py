@@ -8,7 +8,7 @@ import torch.distributed.fsdp as torch_fsdp
 from torch import nn
 
 from ..core.registry import UNITS, walk
-from ..core.unit import Unit, Work
+from ..core.unit import Caller, Unit, Work
 from ..patching.activation import ACTIVATION, require_working
 from ..patching.patcher import Function, Patcher
 from .requirements import require_for
@@ -89,9 +89,8 @@ def _run_registered(module: nn.Module, work: Work, tensors: list[Any]) -> Any:
     unit = UNITS.around(module)
     if unit is None or not (unit.module is module or module in UNITS or UNITS.owners(module)):
         return work(tensors)
-    if not unit.torch_registers_methods:
-        unit.meet(module, "A registered method of {}", "forward_methods")
-    return unit.run_as_forward(work, tensors)
+    caller = None if unit.torch_registers_methods else Caller("A method of {}", "forward_methods")
+    return unit.run(unit.run_as_forward, module, work, tensors, caller)
 
 
 def _route_generate(unit: Unit) -> None:
@@ -117,5 +116,4 @@ def _run_generate(module: nn.Module, work: Work, tensors: list[Any]) -> Any:
     unit = UNITS.around(module)
     if unit is None or not _can_gather_for(unit, module):
         return work(tensors)  # it has been cut out of the model
-    unit.meet(module, "{}.generate()", "generate")
-    return unit.run_gathered(work, tensors)
+    return unit.run(unit.run_gathered, module, work, tensors, Caller("{}.generate()", "generate"))

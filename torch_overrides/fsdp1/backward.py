@@ -102,6 +102,25 @@ def _join(entry: Fsdp1Unit) -> None:
     _runtime_utils._reset_flat_param_grad_info_if_needed(handles_of(new))
 
 
+def expect_backward_inside_forward(entry: Fsdp1Unit) -> None:
+    """Lightning's manual optimisation does this, and stock torch finds the entry unprepared."""
+    hook_state = entry.fsdp._handle.flat_param.__dict__.get(HOOK_STATE, ())
+    if len(hook_state) == 2 and entry.tree.forward is not None:  # else the unit is frozen
+        hook = hook_state[0].register_prehook(functools.partial(_leave_the_forward, entry))
+        entry.tree.forward.lent.callback(hook.remove)
+
+
+def _leave_the_forward(entry: Fsdp1Unit, _gradients: Any) -> None:
+    """End the entry's forward where it stands, just before its first gradient arrives."""
+    fsdp, tree = entry.fsdp, entry.tree
+    if tree.forward is None or not entry.is_in_forward():
+        return
+    tree.forward = None  # so that the units that it calls from now on are entries themselves
+    entry.make_idle(free=False)
+    fsdp._handle._ran_pre_backward_hook = False
+    _runtime_utils._pre_backward_hook(fsdp, fsdp, fsdp._handle, None)
+
+
 @torch.enable_grad()
 def _reopen(unit: Fsdp1Unit) -> None:
     """Prepare a unit again that the backward of another forward has already closed."""

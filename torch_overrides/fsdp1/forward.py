@@ -36,6 +36,7 @@ def install(patcher: Patcher) -> None:
         uses=["_is_root"],
         rebind_in="torch.",
     )
+    patcher.wrap(_runtime_utils, "_register_post_backward_hook", _allow_backward_inside)
     backward.install(patcher)
 
 
@@ -72,7 +73,9 @@ def _enter(original: Function, unit: Fsdp1Unit, args: Any, kwargs: Any) -> Any:
     ):
         tree.shared.update(each for each in units if each.is_armed())
     forward, backward_follows = ForwardPass(unit), torch.is_grad_enabled()
+    output = None
     try:
+        forward.begin()
         if not fsdp._is_root:
             inputs = tensors_in((args, kwargs))
             # Reentrant checkpointing runs its first forward with gradients off.
@@ -89,7 +92,7 @@ def _enter(original: Function, unit: Fsdp1Unit, args: Any, kwargs: Any) -> Any:
     finally:
         if fsdp.forward_prefetch:
             _drop_unused_prefetches(units)
-        forward.end(backward_follows)
+        forward.end(backward_follows, output)
 
 
 def _recompute(original: Function, unit: Fsdp1Unit, args: Any, kwargs: Any) -> Any:
@@ -123,6 +126,19 @@ def _keep_the_leaders_weights(original: Function) -> Function:
     return _post_forward_reshard
 
 
+def _allow_backward_inside(original: Function) -> Function:
+    """On stock, a backward that runs before the entry's forward has returned fails an assertion."""
+
+    def _register_post_backward_hook(state: Any, handle: Any) -> None:
+        original(state, handle)
+        unit = state.__dict__.get(UNIT)
+        forward = unit and unit.tree.forward
+        if forward is not None and forward.entry is unit and handle and not forward.is_recomputed:
+            backward.expect_backward_inside_forward(unit)
+
+    return _register_post_backward_hook
+
+
 def _restart_forward_order(order: Any) -> None:
     """Forward prefetch follows the first iteration, which must be the root's and not a part's."""
     for handle in order.handles_pre_forward_order:
@@ -136,6 +152,7 @@ def _drop_unused_prefetches(units: list[Fsdp1Unit]) -> None:
         for handle in handles_of([unit]):
             handle._needs_pre_forward_unshard = False
             if handle._prefetched and handle._training_state is HandleTrainingState.IDLE:
+                unit.fsdp._device_handle.current_stream().wait_stream(unit.fsdp._unshard_stream)
                 unit.make_idle(free=reshards_after_forward(handle))
 
 

@@ -9,9 +9,11 @@ from typing import Any
 from torch import nn
 from torch.distributed.fsdp import _unshard_param_utils
 
+from ..core.passes import WATCHERS
 from ..core.registry import UNITS
 from ..patching.patcher import Function, Patcher
 from .part_state import idle_owners_outside
+from .unit import units_in
 
 
 def install(patcher: Patcher) -> None:
@@ -28,6 +30,8 @@ def _summon_the_owners(original: Function) -> Function:
     def _unshard_params(
         module: nn.Module, recurse: bool, *args: Any, **kwargs: Any
     ) -> Iterator[None]:
+        for watcher in WATCHERS if recurse else ():
+            watcher.before_reading(list(units_in(module)), "summon_full_params")
         with contextlib.ExitStack() as stack:
             for owner, weights in idle_owners_outside(module):
                 if recurse or any(weight.holder is module for weight in weights):

@@ -17,6 +17,7 @@ from torch.distributed.fsdp._common_utils import HandleTrainingState, clean_tens
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..core.compile import is_compiling, traced
+from ..core.passes import WATCHERS
 from ..core.registry import UNITS
 from ..core.tensors import full_tensor
 from ..core.unit import Weight
@@ -110,6 +111,12 @@ def _apply_to_whole_weights(original: Function) -> Function:
 @contextlib.contextmanager
 def outer_weights_gathered(part: nn.Module, writeback: bool, warn: bool = True) -> Iterator[Owned]:
     owned = _gatherable(part, warn)
+    if WATCHERS and (units := [*units_in(part), *(owner for owner, _ in owned)]):
+        is_local = any(
+            each.fsdp._state_dict_type is StateDictType.LOCAL_STATE_DICT for each in units
+        )
+        for watcher in () if is_local else WATCHERS:
+            watcher.before_reading(list(units), "state_dict, load_state_dict or apply")
     was_running, _call.running = _call.running, True
     try:
         with contextlib.ExitStack() as stack:

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+from torch.distributed.fsdp import _unshard_param_utils
 from torch.distributed.fsdp._common_utils import TrainingState
 from torch.distributed.fsdp._flat_param import FlatParamHandle
 
 from ..core.compile import keep_wrappers_out_of_graphs
+from ..core.passes import WATCHERS
 from ..core.registry import UNITS, existing_instances
-from ..patching.patcher import Function, Patcher
+from ..patching.patcher import Function, Patcher, lend
 from .unit import UNIT, Fsdp1Unit
 
 
@@ -20,6 +24,13 @@ def install(patcher: Patcher) -> None:
     )
     patcher.wrap(FlatParamHandle, "__init__", _record_originals, takes=["self", "params"])
     patcher.wrap(FSDP, "_apply", _notice_conversion)
+    patcher.wrap(
+        _unshard_param_utils,
+        "_unshard_fsdp_state_params",
+        _announce_summon,
+        takes=["module", "state"],
+        rebind_in="torch.",
+    )
     patcher.on_revert(_forget_units)
     _add(*(fsdp for fsdp in existing_instances(FSDP) if "_state_dict_type" in vars(fsdp)))
 
@@ -28,7 +39,7 @@ def _add(*instances: Any) -> None:
     for fsdp in instances:
         keep_wrappers_out_of_graphs()
         buffers = (each for module in fsdp._ignored_modules for each in module.buffers())
-        UNITS.ignored.update((tensor, None) for tensor in (*fsdp._ignored_params, *buffers))
+        UNITS.ignored[fsdp] = [*fsdp._ignored_params, *buffers]
     UNITS.add(*map(Fsdp1Unit, instances))
 
 
@@ -69,3 +80,23 @@ def _notice_conversion(original: Function) -> Function:
         return original(self, *args, **kwargs)
 
     return _apply
+
+
+def _announce_summon(original: Function) -> Function:
+    """A stock summon or state dict reads a copy that a forward kept, even if the shard is newer."""
+
+    @contextlib.contextmanager
+    def _unshard_fsdp_state_params(
+        module: Any, state: Any, *args: Any, **kwargs: Any
+    ) -> Iterator[None]:
+        unit = state.__dict__.get(UNIT)
+        with contextlib.ExitStack() as stack:
+            if unit is not None and unit.is_idle() and not unit.is_gathered_on_request:
+                for watcher in WATCHERS:
+                    watcher.before_reading([unit], "a summon")
+                    stack.callback(watcher.after_reading, unit)
+                stack.enter_context(lend(unit, why="it is summoned", is_gathered_on_request=True))
+            stack.enter_context(original(module, state, *args, **kwargs))
+            yield
+
+    return _unshard_fsdp_state_params

@@ -17,7 +17,7 @@ from ..core.meeting import meet
 from ..core.passes import Footprint, Role
 from ..core.registry import UNITS
 from ..core.tensors import expects_backward, in_backward, split_off_tensors, tensors_in
-from ..core.unit import GradientPiece, Layout, NotReduced, StandIn, Unit, Weight, Work
+from ..core.unit import GradientPiece, KeptCopy, Layout, NotReduced, StandIn, Unit, Weight, Work
 from ..patching.patcher import lend
 from .handles import (
     HOOK_STATE,
@@ -137,6 +137,9 @@ class Fsdp1Unit(Unit):
     def is_idle(self) -> bool:
         return self.fsdp.training_state is TrainingState.IDLE
 
+    def has_flat_shards(self) -> bool:
+        return any(handle.uses_sharded_strategy for handle in handles_of([self]))
+
     def is_summoned(self) -> bool:
         summoned = HandleTrainingState.SUMMON_FULL_PARAMS
         return self.fsdp.training_state is TrainingState.SUMMON_FULL_PARAMS or any(
@@ -238,6 +241,19 @@ class Fsdp1Unit(Unit):
             self.fsdp, self.fsdp, writeback, rank0_only, offload_to_cpu, with_grads
         )
 
+    @contextlib.contextmanager
+    def editing(self, caller: str, override: str) -> Iterator[None]:
+        self.meet_to_summon(caller, override)
+        with self.summoned(writeback=True):
+            params = [getattr(weight.holder, weight.name) for weight in self.weights()]
+            views = [param.data for param in params]
+            yield
+            for param, view in zip(params, views):
+                if (
+                    param.data_ptr() != view.data_ptr()
+                ):  # `p.data = new` has left the flat parameter
+                    view.copy_(param.data)
+
     def make_idle(self, free: bool = True) -> None:
         """Point the unit's parameters at its shard. Never communicates."""
         self.fsdp.training_state = TrainingState.IDLE
@@ -245,6 +261,46 @@ class Fsdp1Unit(Unit):
             handle._training_state = HandleTrainingState.IDLE
             free = free and handle.uses_sharded_strategy and not handle.needs_unshard()
             _runtime_utils._reshard(self.fsdp, handle, free)
+
+    def keeping_copies(self, units: list[Any]) -> list[Any]:
+        # No call for each unit, since this runs after every forward.
+        return [
+            unit
+            for unit in units
+            if (handle := unit.fsdp._handle) is not None
+            and (copy := handle.flat_param.__dict__.get("_full_param_padded")) is not None
+            and copy.untyped_storage().size() > 0
+            and not unit.is_gathered_on_request
+        ]
+
+    def must_gather(self) -> bool:
+        return must_gather(self.fsdp._handle)
+
+    def frees_after_forward(self) -> bool:
+        return not self.role.leads and any(map(reshards_after_forward, handles_of([self])))
+
+    def kept_copies(self) -> list[KeptCopy]:
+        handle = self.fsdp._handle
+        shard, copy = handle.flat_param._local_shard, handle.flat_param._full_param_padded
+        return [KeptCopy(shard, copy.data.narrow(0, handle.rank * shard.numel(), shard.numel()))]
+
+    def edit_marks(self) -> list[Any]:
+        storage = self.fsdp._handle.flat_param.untyped_storage()._cdata
+        # The second is for `p.data = new`, which torch copies into the shard only when it gathers.
+        return [
+            (param._version, param.numel() > 0 and param.untyped_storage()._cdata != storage)
+            for param in self.parameters()
+        ]
+
+    def show_shards(self) -> None:
+        if self.fsdp._handle._skipped_use_sharded_views:
+            self.make_idle(free=False)
+
+    def may_miss_a_step(self) -> bool:
+        flat_param = self.fsdp._handle.flat_param
+        is_empty = [each.numel() == 0 for each in flat_param._params or () if each.requires_grad]
+        # A rank whose trainable pieces are all empty cannot tell whether there are gradients.
+        return any(is_empty) and (all(is_empty) or flat_param.grad is not None)
 
     def release(self) -> None:
         handle = self.fsdp._handle

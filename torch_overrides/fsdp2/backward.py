@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 
-from ..core.passes import Role
+from ..core.passes import WATCHERS, Role
+from ..core.registry import UNITS
 from ..patching.patcher import Function, Patcher
 from .groups import IDLE, POST_BACKWARD, PRE_BACKWARD, Group, State, groups_of
 from .unit import UNIT, Fsdp2Unit
@@ -39,6 +40,9 @@ def _finalise_every_unit(original: Function) -> Function:
         if unit.tree.forward is not None and context.iter_forward_root is None:
             unit.tree.forward.end(backward_follows=True)
         unit.tree.awaiting.clear()
+        for group in [each for each in groups if not each.reshard_after_backward]:
+            for watcher in WATCHERS:
+                watcher.after_call([UNITS.around(group.modules[0])], None)
         for each in units:
             while each.weight_hooks:
                 each.weight_hooks.pop().remove()

@@ -6,6 +6,7 @@ import functools
 import inspect
 from typing import Any
 
+import torch
 from torch import nn
 from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
@@ -64,6 +65,9 @@ def _begin(entry: Fsdp2Unit) -> None:
     if entry.tree.forward is not None:  # a grouped unit was left open
         entry.tree.forward.end(backward_follows=True)
     forward = ForwardPass(entry, is_recomputed=in_backward())
+    forward.begin()
+    for unit in entry.subtree() if torch.is_inference_mode_enabled() else ():
+        unit.keep_buffers_writable()
     if len(entry.modules) > 1:
         # torch then adds no hook to the inputs, and reduces once for all such calls.
         for group in groups_of(entry.state):

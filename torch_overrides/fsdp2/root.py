@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import nn
 from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 from torch.distributed.fsdp._fully_shard._fully_shard import FSDPModule
@@ -43,7 +44,8 @@ def _initialise_by_structure(original: Function) -> Function:
 
     def _lazy_init(self: State) -> None:
         if self._is_root is None:
-            _initialise(self.__dict__[UNIT], original)
+            with torch.inference_mode(False):  # it may replace the shards, which outlive the call
+                _initialise(self.__dict__[UNIT], original)
 
     return _lazy_init
 

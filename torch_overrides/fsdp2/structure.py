@@ -6,8 +6,10 @@ from typing import Any
 
 from torch.distributed.fsdp._fully_shard import _fsdp_init
 from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
+from torch.distributed.fsdp._fully_shard._fully_shard import FSDPModule
 
 from ..core.compile import keep_wrappers_out_of_graphs
+from ..core.passes import WATCHERS
 from ..core.registry import UNITS, existing_instances
 from ..core.unit import Holder
 from ..patching.patcher import Function, Patcher, require
@@ -21,6 +23,7 @@ def install(patcher: Patcher) -> None:
     patcher.wrap(
         _fsdp_init, "_get_managed_states", _record_originals, takes=["modules"], rebind_in="torch."
     )
+    patcher.wrap(FSDPModule, "unshard", _announce_unshard)
     patcher.on_revert(_forget_units)
     _add(*(Fsdp2Unit(each) for each in existing_instances(FSDPState) if "_modules" in vars(each)))
 
@@ -39,6 +42,7 @@ def _forget_units() -> None:
     for unit in UNITS.all(Fsdp2Unit):
         UNITS.remove(unit)
         del unit.state.__dict__[UNIT]
+        unit.display.stand_down()
         for hook in (*unit.hooks, *unit.weight_hooks):
             hook.remove()
 
@@ -64,7 +68,26 @@ def _record_originals(original: Function) -> Function:
         params, buffers = original(modules, *args, **kwargs)
         ignored = (args[0] if args else kwargs.get("ignored_params")) or ()
         UNITS.originals.update((param, None) for param in params)
-        UNITS.ignored.update((param, None) for param in ignored)
+        if ignored := list(ignored):
+            UNITS.ignored.update((module, ignored) for module in modules)
         return params, buffers
 
     return _get_managed_states
+
+
+def _announce_unshard(original: Function) -> Function:
+    """Stock torch's unshard() does nothing if a forward kept a copy, even one that is stale."""
+
+    def unshard(self: Any, *args: Any, **kwargs: Any) -> Any:
+        unit = self._get_fsdp_state().__dict__[UNIT]
+        for watcher in WATCHERS:
+            watcher.before_reading([unit], "unshard()")
+        unit.is_gathered_on_request, unit.was_gathered_by_us = True, False
+        unit.display.call_before_freeing(lambda: setattr(unit, "is_gathered_on_request", False))
+        unit.keep_buffers_writable()
+        handle = original(self, *args, **kwargs)
+        for watcher in WATCHERS:
+            watcher.after_reading(unit)
+        return handle
+
+    return unshard

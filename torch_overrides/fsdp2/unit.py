@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -22,8 +22,9 @@ from ..core.tensors import (
     sharded_over,
     tensors_in,
 )
-from ..core.unit import GradientPiece, Layout, NotReduced, StandIn, Unit, Weight, Work
+from ..core.unit import GradientPiece, KeptCopy, Layout, NotReduced, StandIn, Unit, Weight, Work
 from ..patching.patcher import lend
+from .display import Display
 from .groups import (
     FORWARD,
     IDLE,
@@ -56,6 +57,8 @@ class Fsdp2Unit(Unit):
     def __init__(self, state: State) -> None:
         super().__init__(tuple(state._modules))
         self.state, state.__dict__[UNIT] = state, self
+        self.display = Display(functools.partial(groups_of, state))
+        self._subtree: tuple[int, list[Fsdp2Unit]] = (-1, [])
         self.is_being_built = False
         self.is_in_call = False
         """Whether a module inside it is running as if from within its forward."""
@@ -65,6 +68,11 @@ class Fsdp2Unit(Unit):
         """The handles of our hooks on the unit's modules."""
         self.weight_hooks: list[Any] = []
         """Those on its gathered weights, until the next backward."""
+
+    def subtree(self) -> list[Fsdp2Unit]:
+        if self._subtree[0] != UNITS.epoch or self.state._is_root is None:
+            self._subtree = (UNITS.epoch, super().subtree())
+        return self._subtree[1]
 
     def can_lead(self, inner: Fsdp2Unit) -> bool:
         """A ``replicate`` unit is the root of its own kind only."""
@@ -97,20 +105,21 @@ class Fsdp2Unit(Unit):
             for top in (() if self.stands_in else self.modules)
             for holder in UNITS.plain(top)
             for name, param in holder._parameters.items()
-            if param is not None and param not in UNITS.ignored
+            if param is not None
+            and not any(param is each for each in UNITS.ignored.get(holder, ()))
         ]
         return [Weight(holder, name, at) for at, (holder, name) in enumerate(slots)]
 
     def parameters(self) -> list[torch.Tensor]:
         return [param.sharded_param for param in self._params()]
 
-    def gathered_copies(self) -> dict[int, torch.Tensor]:
-        return {
-            id(copy): param.sharded_param
+    def gathered_parameters(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        return [
+            (copy, param.sharded_param)
             for param in self._params()
             for name in ("_unsharded_param", "_sharded_post_forward_param")
             if (copy := param.__dict__.get(name)) is not None
-        }
+        ]
 
     def layouts(self) -> list[Layout]:
         names = ("shard_process_group", "replicate_process_group")
@@ -124,7 +133,9 @@ class Fsdp2Unit(Unit):
 
     def still_owns(self, weight: Weight) -> bool:
         current = weight.holder._parameters.get(weight.name)
-        return self.is_being_built or is_dtensor(current) or id(current) in self.gathered_copies()
+        if self.is_being_built or is_dtensor(current):
+            return True
+        return current is self._params()[weight.position].__dict__.get("_unsharded_param")
 
     def is_in_forward(self) -> bool:
         return self.state._training_state is FORWARD or self.is_in_call
@@ -145,6 +156,12 @@ class Fsdp2Unit(Unit):
         if not (self.state._mp_policy.cast_forward_inputs and dtype):
             return inputs
         return _apply_to_tensors(lambda x: x.to(dtype) if x.is_floating_point() else x, inputs)
+
+    def keep_buffers_writable(self) -> None:
+        """Buffers that a first gather makes under inference_mode could never be written again."""
+        for group in groups_of(self.state) if torch.is_inference_mode_enabled() else ():
+            if "_unsharded_param" not in group.fsdp_params[0].__dict__:
+                group.__dict__["wait_for_unshard"] = functools.partial(_first_gather, group)
 
     def gather(self) -> None:
         for group in groups_of(self.state):
@@ -181,6 +198,7 @@ class Fsdp2Unit(Unit):
         state._lazy_init()
         missing = [group for group in groups_of(state) if must_gather(group)]
         self.was_gathered_by_us |= bool(missing)
+        self.keep_buffers_writable()
         try:
             with self._held():
                 self.gather()
@@ -302,9 +320,57 @@ class Fsdp2Unit(Unit):
             with lend(self.state, why="torch refuses this call below a root", _is_root=True):
                 self.state._reset_iter_state()
 
+    def keeping_copies(self, units: list[Any]) -> list[Any]:
+        # No call for each unit, since this runs after every forward.
+        keeping = [
+            unit
+            for unit in units
+            for group in unit.state.__dict__.get("_fsdp_param_groups") or groups_of(unit.state)
+            if group._sharded_state._name_ != "SHARDED" or group._all_gather_result is not None
+            if not unit.is_gathered_on_request
+        ]
+        return list(dict.fromkeys(keeping))
+
+    def must_gather(self) -> bool:
+        return any(
+            must_gather(group) and hasattr(group.mesh_info, "shard_process_group")
+            for group in groups_of(self.state)
+        )
+
+    def frees_after_forward(self) -> bool:
+        return any(group.post_forward_mesh_info is not None for group in groups_of(self.state))
+
+    def kept_copies(self) -> list[KeptCopy]:
+        return [
+            KeptCopy(shard.detach(), _place_in_copy(param, shard) if group.is_unsharded else None)
+            for group in groups_of(self.state)
+            for param in group.fsdp_params
+            # Only its version counter speaks for a tensor subclass.
+            if type(shard := param.sharded_param._local_tensor) is torch.Tensor
+            and shard.is_contiguous()
+        ]
+
+    def edit_marks(self) -> list[Any]:
+        return [param.sharded_param._version for param in self._params()]
+
+    def show_shards(self) -> None:
+        self.display.show_shards()
+
+    def show_copies(self) -> None:
+        self.display.show_copies()
+
+    def call_before_freeing(self, callback: Callable[[Any], None]) -> bool:
+        self.display.call_before_freeing(functools.partial(callback, self))
+        return True
+
+    @contextlib.contextmanager
+    def editing(self, caller: str, override: str) -> Iterator[None]:
+        self.release()  # DTensors compute as whole weights do, but not together with a kept copy
+        yield
+
     def release(self) -> None:
         for group in groups_of(self.state):
-            if group._training_state is IDLE:
+            if group._training_state is IDLE or self.tree.forward is not None:
                 free(group)
 
     def gradient_pieces(self, positions: list[int]) -> Iterator[GradientPiece]:
@@ -349,3 +415,17 @@ class Fsdp2Unit(Unit):
 def _join_backward(state: weakref.ref[State], _gradient: torch.Tensor) -> None:
     if (alive := state()) is not None:
         alive._register_root_post_backward_final_callback()
+
+
+def _place_in_copy(param: Any, shard: torch.Tensor) -> torch.Tensor | None:
+    if param.fsdp_placement.dim != 0:
+        return None
+    rank = getattr(param.mesh_info, "shard_mesh_rank", 0)
+    start = rank * param.padded_sharded_param_size.numel()
+    return param.all_gather_outputs[0].data[start : start + shard.numel()].view(shard.shape)
+
+
+def _first_gather(group: Any) -> None:
+    del group.wait_for_unshard
+    with torch.inference_mode(False), torch.no_grad():
+        group.wait_for_unshard()

@@ -17,12 +17,12 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._dispatch import OpDispatcher
 
 from ..core.registry import UNITS
-from ..core.tensors import is_dtensor, tensors_in
+from ..core.tensors import local, tensors_in
 from ..patching.patcher import Function, Misfit, Patcher
 from .unit import Fsdp2Unit
 
 _last_read: list[Any] = [None, None, None]
-"""The DTensor whose mesh was read last, weakly, and the code and instruction that caused it."""
+"""Weakly, the local tensor of the last DTensor asked for its mesh; and which instruction asked."""
 
 
 def install(patcher: Patcher) -> None:
@@ -37,7 +37,7 @@ def install(patcher: Patcher) -> None:
 def _device_mesh(self: Any) -> Any:
     caller = sys._getframe().f_back
     if caller is not None:
-        _last_read[:] = weakref.ref(self), caller.f_code, caller.f_lasti
+        _last_read[:] = weakref.ref(self._local_tensor), caller.f_code, caller.f_lasti
     return self._spec.mesh
 
 
@@ -47,7 +47,7 @@ def _add_to_the_operations_name(original: Function) -> Function:
     def __str__(self: Any) -> str:
         caller, (operand, code, instruction) = sys._getframe().f_back, _last_read
         is_for_the_error = caller and caller.f_code is code and caller.f_lasti == instruction
-        advice = _advice([operand()]) if is_for_the_error else ""
+        advice = _advice([operand()]) if is_for_the_error and operand() is not None else ""
         return original(self) + (advice and f" ({advice})")
 
     return __str__
@@ -70,7 +70,7 @@ def _add_to_the_error(original: Function) -> Function:
 
 
 def _advice(operands: list[Any]) -> str:
-    storages = set(map(_storage, filter(is_dtensor, operands)))  # so that weight.T counts too
+    storages = set(map(_storage, operands))  # so that weight.T counts too
     for unit in UNITS.all(Fsdp2Unit):
         shards, weights = unit.parameters(), unit.weights()
         holders = {
@@ -91,5 +91,5 @@ def _advice(operands: list[Any]) -> str:
     return ""
 
 
-def _storage(dtensor: Any) -> int:
-    return dtensor._local_tensor.untyped_storage()._cdata
+def _storage(tensor: Any) -> int:
+    return local(tensor).untyped_storage()._cdata

@@ -1,4 +1,4 @@
-"""Have Lightning's FSDPStrategy call make_root on hand-wrapped models.
+"""Make Lightning's FSDPStrategy and ModelParallelStrategy work with any wrapping, in any order.
 
 Each override is named after its package, which is read from ``sys.modules`` to keep it optional.
 """
@@ -15,9 +15,11 @@ from torch import nn
 
 from _torch_overrides_switch import read_switch
 
+from ..features.calls import wrapper_of
 from ..features.clipping import clip_grad_norm_
 from ..features.make_root.root import lacks_root, make_root, root_of, roots_in
 from ..features.no_sync import no_sync
+from ..patching.activation import ACTIVATION
 from ..patching.patcher import Function, Patcher
 
 OPT_OUT = "TORCH_OVERRIDES_LIGHTNING"
@@ -26,24 +28,76 @@ _logger = logging.getLogger("torch_overrides")
 
 def install_fabric(patcher: Patcher) -> None:
     fsdp = sys.modules[f"{patcher.name}.strategies.fsdp"]
-    patcher.wrap(fsdp.FSDPStrategy, "setup_module", _give_a_root, takes=["self", "module"])
+    takes = ["self", "module"]
+    patcher.wrap(fsdp.FSDPStrategy, "setup_module", _give_a_root, takes=takes)
     patcher.wrap(
         fsdp.FSDPStrategy,
         "clip_gradients_norm",
         _clip_without_a_wrapper,
-        takes=["self", "module", "optimizer", "max_norm", "norm_type"],
+        takes=[*takes, "optimizer", "max_norm", "norm_type"],
     )
     patcher.wrap(
         fsdp._FSDPBackwardSyncControl,
         "no_backward_sync",
         _accumulate_without_a_wrapper,
-        takes=["self", "module"],
+        takes=takes,
     )
 
 
 def install_trainer(patcher: Patcher) -> None:
     fsdp = sys.modules[f"{patcher.name}.strategies.fsdp"]
     patcher.wrap(fsdp.FSDPStrategy, "_setup_model", _give_a_root, takes=["self", "model"])
+    patcher.wrap(fsdp.FSDPStrategy, "_setup_model", _reuse_the_wrapper)
+    patcher.wrap(fsdp.FSDPPrecision, "clip_grad_by_norm", _clip_in_the_trainer)
+
+
+def install_parallel_fabric(patcher: Patcher) -> None:
+    parallel = sys.modules[f"{patcher.name.removesuffix('.mp')}.strategies.model_parallel"]
+    takes = ["self", "module"]
+    patcher.wrap(parallel.ModelParallelStrategy, "setup_module", _give_a_root, takes=takes)
+    patcher.wrap(
+        parallel._ParallelBackwardSyncControl,
+        "no_backward_sync",
+        _accumulate_without_a_wrapper,
+        takes=takes,
+    )
+
+
+def install_parallel_trainer(patcher: Patcher) -> None:
+    parallel = sys.modules[f"{patcher.name.removesuffix('.mp')}.strategies.model_parallel"]
+    patcher.wrap(parallel.ModelParallelStrategy, "setup", _give_the_module_a_root)
+
+
+def _give_the_module_a_root(original: Function) -> Function:
+    """With no unit on top, the parameters outside the units are never synchronised."""
+
+    def setup(self: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        _make_root_if_wanted(self.model)
+
+    return setup
+
+
+def _reuse_the_wrapper(original: Function) -> Function:
+    """For a second stage, the Trainer drops the wrapper that it made, and with it the shards."""
+
+    def _setup_model(self: Any, model: nn.Module) -> nn.Module:
+        return original(self, wrapper_of(model))
+
+    return _setup_model
+
+
+def _clip_in_the_trainer(original: Function) -> Function:
+    """The Trainer refuses gradient_clip_val by norm, because torch's function saw only shards."""
+
+    def clip_grad_by_norm(
+        self: Any, optimizer: Any, clip_val: float, *args: Any, **kwargs: Any
+    ) -> None:
+        if not ACTIVATION.is_working("clip_grad_norm"):
+            return original(self, optimizer, clip_val, *args, **kwargs)
+        nn.utils.clip_grad_norm_(self.main_params(optimizer), clip_val)
+
+    return clip_grad_by_norm
 
 
 def _give_a_root(original: Function) -> Function:
@@ -51,14 +105,15 @@ def _give_a_root(original: Function) -> Function:
 
     def set_up(self: Any, *args: Any, **kwargs: Any) -> nn.Module:
         model = original(self, *args, **kwargs)
-        if lacks_root(model) and read_switch(OPT_OUT) is not False:
-            _make_root_and_say_so(model)
+        _make_root_if_wanted(model)
         return model
 
     return set_up
 
 
-def _make_root_and_say_so(model: nn.Module) -> None:
+def _make_root_if_wanted(model: nn.Module) -> None:
+    if not lacks_root(model) or read_switch(OPT_OUT) is False:
+        return
     try:
         root = root_of(make_root(model))
     except ValueError as error:  # the script did not ask for make_root, so it must not fail for it
@@ -104,7 +159,7 @@ def _clip_without_a_wrapper(original: Function) -> Function:
 
 
 def _accumulate_without_a_wrapper(original: Function) -> Function:
-    """Fabric refuses no_backward_sync unless the top module is an FSDP1 wrapper."""
+    """Fabric's no_backward_sync refuses a plain top module, or misses its own parameters."""
 
     def no_backward_sync(self: Any, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         enabled = args[0] if args else kwargs.get("enabled", True)

@@ -38,15 +38,18 @@ class Override:
     """An environment variable that must be switched on."""
 
 
-def _lightning(package: str, installer: str, wraps: str) -> Override:
+def _lightning(name: str, installer: str, wraps: str) -> Override:
+    """A name that ends in ``.mp`` is for ModelParallelStrategy, the others for FSDPStrategy."""
+    package, is_fsdp2 = name.removesuffix(".mp"), name.endswith(".mp")
     return Override(
-        package,
+        name,
         "parameters outside the units of a hand-wrapped model drift apart between ranks",
         f"integrations.lightning:{installer}",
         wraps,
         remove_when="Lightning gives hand-wrapped models a root",
-        trigger=f"{package}.strategies.fsdp",
-        needs=("fsdp1_root",),
+        trigger=f"{package}.strategies.{'model_parallel' if is_fsdp2 else 'fsdp'}",
+        needs=("fsdp2_entry" if is_fsdp2 else "fsdp1_root",),
+        exists_if=f"{FSDP}.fully_shard" if is_fsdp2 else None,
     )
 
 
@@ -54,7 +57,11 @@ _FABRIC = (
     "FSDPStrategy.setup_module FSDPStrategy.clip_gradients_norm "
     "_FSDPBackwardSyncControl.no_backward_sync"
 )
-_TRAINER = "FSDPStrategy._setup_model"
+_TRAINER = "FSDPStrategy._setup_model FSDPPrecision.clip_grad_by_norm"
+_PARALLEL_FABRIC = (
+    "ModelParallelStrategy.setup_module _ParallelBackwardSyncControl.no_backward_sync"
+)
+_PARALLEL_TRAINER = "ModelParallelStrategy.setup"
 
 OVERRIDES = (
     Override(
@@ -62,7 +69,7 @@ OVERRIDES = (
         "an FSDP1 unit does not know which unit encloses it",
         "fsdp1.structure:install",
         wraps="FullyShardedDataParallel.__init__ FullyShardedDataParallel._apply "
-        "FlatParamHandle.__init__",
+        "FlatParamHandle.__init__ _unshard_param_utils._unshard_fsdp_state_params",
         remove_when="no override needs it",
     ),
     Override(
@@ -70,7 +77,8 @@ OVERRIDES = (
         "training through an inner FSDP1 unit gives wrong gradients, silently",
         "fsdp1.forward:install",
         wraps="FullyShardedDataParallel.forward _runtime_utils._post_forward_reshard "
-        "_runtime_utils._pre_backward_hook _runtime_utils._share_state_and_init_handle_attrs",
+        "_runtime_utils._pre_backward_hook _runtime_utils._share_state_and_init_handle_attrs "
+        "_runtime_utils._register_post_backward_hook",
         remove_when="torch ends a backward that entered below the root",
         needs=("fsdp1_structure",),
         native_marker=f"{FSDP}._runtime_utils._forward_entry",
@@ -125,7 +133,7 @@ OVERRIDES = (
         "fsdp2_structure",
         "after a forward or backward that raised, FSDP2 trains to wrong values",
         "fsdp2.structure:install",
-        wraps="FSDPState.init _fsdp_init._get_managed_states",
+        wraps="FSDPState.init _fsdp_init._get_managed_states FSDPModule.unshard",
         remove_when="no override needs it, and torch recovers from a failed pass unasked",
         exists_if=f"{FSDP}.fully_shard",
     ),
@@ -219,14 +227,36 @@ OVERRIDES = (
     ),
     Override(
         "stale_weights",
-        "after validation, the next forward runs on the root's weights from before the step",
+        "after a forward with no backward, edits of the root's weights are silently lost",
         "features.freshness:install",
         wraps="Optimizer.add_param_group",
         remove_when="torch notices that a gathered copy is out of date",
+        needs=("fsdp1_entry or fsdp2_entry",),
+    ),
+    Override(
+        "clip_grad_norm",
+        "torch's clip_grad_norm_ clips each rank's FSDP1 shards by their own norm, silently",
+        "features.torch_clipping:install",
+        wraps="clip_grad.clip_grad_norm_",
+        remove_when="FSDP1 is gone, and torch clips DTensors and plain tensors together",
+        needs=("fsdp1_structure or fsdp2_structure",),
+    ),
+    Override(
+        "peft",
+        "merge_adapter() corrupts an FSDP1 model, silently",
+        "integrations.peft:install",
+        wraps="BaseTuner.merge_adapter BaseTuner.unmerge_adapter "
+        "BaseTuner._unload_and_optionally_merge",
+        remove_when="PEFT gathers the weights that it merges",
+        trigger="peft.tuners.tuners_utils",
         needs=("fsdp1_structure or fsdp2_structure",),
     ),
     _lightning("lightning.fabric", "install_fabric", _FABRIC),
     _lightning("lightning.pytorch", "install_trainer", _TRAINER),
     _lightning("lightning_fabric", "install_fabric", _FABRIC),
     _lightning("pytorch_lightning", "install_trainer", _TRAINER),
+    _lightning("lightning.fabric.mp", "install_parallel_fabric", _PARALLEL_FABRIC),
+    _lightning("lightning.pytorch.mp", "install_parallel_trainer", _PARALLEL_TRAINER),
+    _lightning("lightning_fabric.mp", "install_parallel_fabric", _PARALLEL_FABRIC),
+    _lightning("pytorch_lightning.mp", "install_parallel_trainer", _PARALLEL_TRAINER),
 )

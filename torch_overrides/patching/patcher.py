@@ -72,11 +72,31 @@ class Patcher:
             # Modules imported in the meantime hold the wrapper as well.
             self.on_revert(lambda: _rebind("", name, wrapper, original))
 
+    def wrap_in_place(
+        self, module: Any, name: str, make_wrapper: Callable[[Function], Function]
+    ) -> None:
+        """As ``wrap``, for a decorated function that users hold under names of their own.
+
+        The function inside the decorator is replaced, so every reference gets the wrapper.
+        """
+        decorated = getattr(module, name)
+        inner = getattr(decorated, "__wrapped__", None)
+        cells = [cell for cell in decorated.__closure__ or () if cell.cell_contents is inner]
+        if inner is None or not cells:  # older releases do not decorate it
+            return self.wrap(module, name, make_wrapper, rebind_in="")
+        cells[0].cell_contents = make_wrapper(inner)
+        self.on_revert(lambda: setattr(cells[0], "cell_contents", inner))
+        self.symbols.append(f"{module.__name__.rpartition('.')[2]}.{name}")
+
     def replace(self, owner: Any, name: str, value: object) -> None:
         stored = vars(owner)[name]
         setattr(owner, name, value)
-        # Another library's later replacement stays.
-        self.on_revert(lambda: vars(owner).get(name) is value and setattr(owner, name, stored))
+
+        def restore() -> None:
+            if vars(owner).get(name) is value:  # another library's later replacement stays
+                setattr(owner, name, stored)
+
+        self.on_revert(restore)
         self.symbols.append(f"{owner.__name__.rpartition('.')[2]}.{name}")
 
     def __contains__(self, undo: Callable[[], object]) -> bool:

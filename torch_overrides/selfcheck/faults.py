@@ -108,6 +108,14 @@ def call_an_inner_layer(twins: Twins) -> None:
     twins.train(lambda model: model.norm)
 
 
+@torch.no_grad()
+def edit_after_validation(twins: Twins) -> None:
+    for model in (twins.model, twins.twin):
+        model(twins.batches)
+        for param in model.parameters():
+            param.data.mul_(0.5)
+
+
 def make_root(twins: Twins) -> None:
     if torch_overrides.status()["fsdp1_structure"].active:
         torch_overrides.make_root(twins.model)
@@ -120,10 +128,12 @@ FAULTS: list[tuple[str, int, Callable[[Twins], None]]] = [
     ("train the whole, then a part", 1, train_part_later),
     ("generate(), then train", 1, generate),
     ("train a layer that the root owns", 1, call_an_inner_layer),
+    ("validate, then edit the weights", 1, edit_after_validation),
     ("train with no root (make_root)", 1, make_root),
     ("run a part, then train", 2, run_part_first),
     ("generate(), then train", 2, generate),
     ("train a layer that the root owns", 2, call_an_inner_layer),
+    ("validate, then edit the weights", 2, edit_after_validation),
     ("train with no root (make_root)", 2, make_root),
 ]
 

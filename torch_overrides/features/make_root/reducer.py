@@ -21,6 +21,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.autograd import Variable
 
+from ...core.tensors import is_dtensor, local
 from ...core.unit import Layout
 
 BUCKET_BYTES = 25 * 2**20  # as in DDP
@@ -129,12 +130,14 @@ class _Backward:
 
 class _Bucket:
     def __init__(self, params: list[nn.Parameter], layout: Layout) -> None:
-        self._params, self._groups = params, layout.groups
-        sizes = [param.numel() for param in params]
+        self._params: list[Any] = params
+        self._groups = layout.groups
+        pieces = list(map(local, params))
+        sizes = [piece.numel() for piece in pieces]
         # After the gradients, one entry per parameter says whether any rank has a gradient for it.
-        self._buffer = params[0].new_zeros(sum(sizes) + len(params), device=layout.device)
+        self._buffer = pieces[0].new_zeros(sum(sizes) + len(params), device=layout.device)
         *slots, self._used = self._buffer.split([*sizes, len(params)])
-        self._slots = [slot.view(param.shape) for slot, param in zip(slots, params)]
+        self._slots = [slot.view(piece.shape) for slot, piece in zip(slots, pieces)]
 
     @torch.no_grad()
     def send(self) -> None:
@@ -145,7 +148,9 @@ class _Bucket:
                 slot.zero_()
                 self._used[at] = 0
             else:  # divided first, so that a half-precision sum cannot overflow
-                torch.mul(param.grad.to_dense().to(slot.device), share, out=slot)
+                if is_dtensor(param) and param.grad.placements != param.placements:
+                    param.grad = param.grad.redistribute(placements=param.placements)
+                torch.mul(local(param.grad).to_dense().to(slot.device), share, out=slot)
         for group in self._groups[:-1]:
             dist.all_reduce(self._buffer, group=group)
         self._work: Any = dist.all_reduce(self._buffer, group=self._groups[-1], async_op=True)
@@ -161,15 +166,16 @@ class _Bucket:
             if id(param) in sparse and (param.grad is None or param.grad.is_sparse):
                 param.grad = slot.to_sparse(1).to(param.device)
             elif param.grad is None or param.grad.is_sparse:
-                param.grad = torch.empty_like(param).copy_(slot)
+                param.grad = torch.empty_like(param)
+                local(param.grad).copy_(slot)
             else:
-                param.grad.copy_(slot)
+                local(param.grad).copy_(slot)
 
 
 def _assign_buckets(tensors: list[Any]) -> list[list[Any]]:
     if not tensors:
         return []
     assignment, _ = dist._compute_bucket_assignment_by_size(
-        list(tensors), [BUCKET_BYTES], [False] * len(tensors)
+        list(map(local, tensors)), [BUCKET_BYTES], [False] * len(tensors)
     )
     return [[tensors[at] for at in indices] for indices in assignment]

@@ -12,7 +12,7 @@ from torch import nn
 
 from ...core.ranks import layouts_around, raise_together
 from ...core.registry import UNITS, walk
-from ...core.tensors import tensors_in
+from ...core.tensors import local, tensors_in
 from ...core.unit import Layout, Unit, Work
 from ...patching.activation import ACTIVATION
 from ...patching.patcher import Patcher
@@ -60,7 +60,8 @@ def root_of(module: nn.Module) -> MadeRoot | None:
 
 def lacks_root(model: nn.Module) -> bool:
     """Whether ``model`` holds units, and none stands above them."""
-    return model not in UNITS and not UNITS.parents(model) and bool(UNITS.outermost(model))
+    is_plain_top = model not in UNITS and not UNITS.parents(model)
+    return is_plain_top and bool(UNITS.outermost(model))
 
 
 def roots_in(model: nn.Module) -> list[MadeRoot]:
@@ -101,6 +102,11 @@ class MadeRoot:
             ),
         ):
             self._changes.on_revert(hook.remove)
+        for unit in UNITS.within(model):
+            unit.output_hooks.append(self._join_on_backward)
+            self._changes.on_revert(
+                functools.partial(unit.output_hooks.remove, self._join_on_backward)
+            )
         if _dissolve_all not in ACTIVATION.later_changes:
             ACTIVATION.later_changes.on_revert(UNITS.subscribe(_dissolve_inside))
             ACTIVATION.later_changes.on_revert(_dissolve_all)
@@ -212,6 +218,7 @@ def _dissolve_inside(unit: Unit) -> None:
 def _broadcast(tensors: list[torch.Tensor], layout: Layout) -> None:
     if not tensors:
         return
+    tensors = list(map(local, tensors))
     # As bytes, because no backend takes every dtype.
     staged = [each.to(layout.device).contiguous().view(-1).view(torch.uint8) for each in tensors]
     for group in layout.groups:

@@ -67,11 +67,11 @@ def find_problem(model: nn.Module, loose: Loose) -> str | None:
                 f"{name} is outside every unit but tied to a weight that FSDP has sharded. Put the "
                 "modules that share it in one unit, or leave them all unwrapped.",
             )
-        if is_dtensor(param) or nn.parameter.is_lazy(param):
+        if nn.parameter.is_lazy(param) or (is_dtensor(param) and _spans(param, model)):
             return _refusal(
                 model,
-                f"{name} is outside every unit and is a DTensor or not initialised yet. Put it in "
-                "a unit, or pass it in ignored_params.",
+                f"{name} is outside every unit and is not initialised yet, or is a DTensor over "
+                "the data-parallel ranks. Put it in a unit, or pass it in ignored_params.",
             )
     first, *others = (unit.shared_settings() for unit in UNITS.within(model))
     for setting, value in first.items():
@@ -100,15 +100,24 @@ def data_parallel_layout(model: nn.Module, process_group: Any) -> Layout:
     return layouts[0]
 
 
+def _spans(dtensor: Any, model: nn.Module) -> bool:
+    """Whether its mesh has other data-parallel ranks. That of tensor parallelism has none."""
+    groups = layouts_around(model)[0].groups
+    peers = {rank for group in groups for rank in dist.get_process_group_ranks(group)}
+    return len(peers.intersection(dtensor.device_mesh.mesh.flatten().tolist())) > 1
+
+
 def _refusal(model: nn.Module, why: str) -> str:
     return f"make_root cannot take this {type(model).__name__}: {why}"
 
 
 def _managed_elsewhere(model: nn.Module) -> list[Any]:
     """List what the user told FSDP to ignore, and what DDP already synchronises."""
+    modules = walk(model)
+    ignored = {id(each): each for module in modules for each in UNITS.ignored.get(module, ())}
     return [
-        *UNITS.ignored,
-        *(each for each in walk(model) if isinstance(each, DistributedDataParallel)),
+        *ignored.values(),
+        *(each for each in modules if isinstance(each, DistributedDataParallel)),
     ]
 
 

@@ -1,0 +1,28 @@
+"""Let code that edits one layer's weights by hand see them whole."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+from torch import nn
+
+from ..core.registry import UNITS
+
+
+def has_flat_shards(module: nn.Module) -> bool:
+    """Whether computing with the weights of ``module`` would now use pieces of them."""
+    return any(
+        unit.has_flat_shards() and not unit.is_gathered_on_request and unit.is_idle()
+        for unit, _ in UNITS.owners(module)
+    )
+
+
+@contextlib.contextmanager
+def editable_weights(layer: nn.Module, caller: str, override: str) -> Iterator[None]:
+    """Every rank must enter this. Only the units that own weights of ``layer`` are gathered."""
+    with contextlib.ExitStack() as stack:
+        for unit, _ in UNITS.owners(layer):
+            if unit.is_idle() and not unit.is_gathered_on_request:
+                stack.enter_context(unit.editing(f"{caller} of {UNITS.path(layer)}", override))
+        yield

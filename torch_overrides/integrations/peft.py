@@ -1,0 +1,68 @@
+"""Merge PEFT's adapters into sharded weights."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+from typing import Any
+
+from ..features.editing import editable_weights, has_flat_shards
+from ..patching.patcher import Function, Patcher, lend
+
+_TUNERS = "peft.tuners.tuners_utils"
+
+
+def install(patcher: Patcher) -> None:
+    tuner = sys.modules[_TUNERS].BaseTuner
+    for name in ("merge_adapter", "unmerge_adapter"):
+        patcher.wrap(tuner, name, _merge_whole_weights)
+    patcher.wrap(tuner, "_unload_and_optionally_merge", _refuse_on_shards, takes=["self", "merge"])
+
+
+def _merge_whole_weights(original: Function) -> Function:
+    """On FSDP1, PEFT would multiply flat pieces of the adapters, and add that to other pieces."""
+
+    def merge_or_unmerge(self: Any, *args: Any, **kwargs: Any) -> Any:
+        with contextlib.ExitStack() as stack:
+            for layer in _layers(self):
+                methods = {
+                    name: functools.partial(_edit, layer, getattr(layer, name))
+                    for name in ("merge", "unmerge")
+                }
+                stack.enter_context(lend(layer, why="to gather one layer at a time", **methods))
+            return original(self, *args, **kwargs)
+
+    return merge_or_unmerge
+
+
+def _edit(layer: Any, method: Function, *args: Any, **kwargs: Any) -> Any:
+    with editable_weights(layer, "Merging the adapter", "peft"):
+        return method(*args, **kwargs)
+
+
+def _refuse_on_shards(original: Function) -> Function:
+    """It would merge pieces too, and cut out layers whose weights FSDP1 goes on managing."""
+
+    def _unload_and_optionally_merge(
+        self: Any, merge: bool = True, *args: Any, **kwargs: Any
+    ) -> Any:
+        if merge and any(map(has_flat_shards, _layers(self))):
+            raise RuntimeError(
+                f"merge_and_unload() cannot take apart this {type(self.model).__name__}, which "
+                "FullyShardedDataParallel has sharded; nothing was changed. Call merge_adapter() "
+                "on every rank to merge in place, or save the adapter and merge it into an "
+                "unsharded model."
+            )
+        return (
+            _merge_whole_weights(original)(self, merge, *args, **kwargs)
+            if merge
+            else original(self, merge, *args, **kwargs)
+        )
+
+    return _unload_and_optionally_merge
+
+
+def _layers(tuner: Any) -> list[Any]:
+    layer_class = sys.modules[_TUNERS].BaseTunerLayer
+    return [module for module in tuner.model.modules() if isinstance(module, layer_class)]
