@@ -26,10 +26,10 @@ def main(device: torch.device, folder: str) -> None:
     fabric.launch()
     torch.manual_seed(0)
     with fabric.init_module(empty_init=False):
-        # The last layer is outside every unit: on stock torch the ranks' copies drift apart.
-        layers = nn.Sequential(
-            wrap(nn.Linear(8, 8)), nn.ReLU(), wrap(nn.Linear(8, 8)), nn.Linear(8, 2)
-        )
+        # This layer is outside every unit: on stock torch the ranks' copies drift apart. Fabric
+        # moves only wrapped layers, so it needs its device.
+        head = nn.Linear(8, 2, device=fabric.device)
+        layers = nn.Sequential(wrap(nn.Linear(8, 8)), nn.ReLU(), wrap(nn.Linear(8, 8)), head)
     model = fabric.setup_module(layers)
     optimizer = fabric.setup_optimizers(torch.optim.Adam(model.parameters(), lr=0.01))
 

@@ -4,16 +4,20 @@ import os
 import re
 
 import pytest
+import torch
 
-from harness import TARGET
+from harness import DEVICE_TYPE, RUNS_TRL, TARGET
 from harness.features import FEATURES
 from harness.stock import FAULTS
+from torch_overrides.selfcheck.ranks import backend_for
 
 PATCHES = int(os.environ.get("TEST_PATCHES", "0"))
 
 
 def _applies(item):
     if not all(FEATURES[mark.args[0]] for mark in item.iter_markers("needs")):
+        return False
+    if item.get_closest_marker("trl") and not RUNS_TRL:
         return False
     if item.get_closest_marker("standalone"):
         return TARGET == "overrides"
@@ -33,9 +37,16 @@ def pytest_collection_modifyitems(config, items):
     items[:] = filter(_applies, items)
 
 
-def pytest_report_header():
-    missing = [name for name, present in FEATURES.items() if not present]
-    return f"target: {TARGET}; this torch lacks: {', '.join(missing) or 'nothing'}"
+def pytest_sessionstart(session):
+    if DEVICE_TYPE == "cuda" and not torch.cuda.device_count():
+        pytest.exit(f"TEST_DEVICE=cuda, but torch {torch.__version__} finds no GPU.", 2)
+    backends = ", ".join(f"{backend_for(DEVICE_TYPE, size)} for {size} ranks" for size in (2, 4))
+    missing = ", ".join(name for name, present in FEATURES.items() if not present) or "nothing"
+    # Not through pytest_report_header, which -q hides.
+    session.config.pluginmanager.get_plugin("terminalreporter").write_line(
+        f"target: {TARGET}; device: {DEVICE_TYPE}; backend: {backends}; "
+        f"torch {torch.__version__} lacks: {missing}"
+    )
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)

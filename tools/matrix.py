@@ -12,7 +12,7 @@ from pathlib import Path
 
 from tools.series import BASE_RELEASE, ROOT
 
-VERSIONS = ["2.2.2", "2.4.1", "2.6.0", "2.9.1", "2.13.0", BASE_RELEASE]
+VERSIONS = ["2.2.2", "2.4.1", "2.6.0", "2.9.1", "2.11.0", "2.13.0", BASE_RELEASE]
 # conda-forge has CPU builds of these; PyPI's need gigabytes of CUDA libraries.
 ON_CONDA_FORGE = {"2.4.1", "2.6.0", "2.9.1"}
 PYTEST = ["-m", "pytest", "-q", "--tb=short", "--show-capture=no", "-m", "not libraries"]

@@ -43,15 +43,18 @@ def main(argv: Sequence[str] | None = None) -> int:
         "status", help="list each override, and why it is not active"
     )
     status_parser.add_argument("--json", action="store_true", help="print JSON")
-    commands.add_parser(
-        "check", help="reproduce the faults on two local CPU ranks, without and with the patches"
+    check_parser = commands.add_parser(
+        "check", help="reproduce the faults on two local ranks, without and with the patches"
+    )
+    check_parser.add_argument(
+        "--device", type=lambda name: name.strip().lower(), choices=["cpu", "cuda"], default="cpu"
     )
     arguments = parser.parse_args(argv)
     if arguments.command == "status":
         return print_status(arguments.json)
     from .selfcheck.runner import check
 
-    return check()
+    return check(arguments.device)
 
 
 if __name__ == "__main__":

@@ -25,30 +25,40 @@ from hypothesis.stateful import (
 
 from harness.case import process_context, start_rank
 from harness.features import FEATURES
+from harness.streams import simulated_streams
+from harness.twins import from_every_rank
 
 TIMEOUT_SECONDS = 60
 
 
-def _serve(rank, world_size, store_file, pipe, prepare):
+def _serve(rank, world_size, store_file, pipe, prepare, checks_streams):
     warnings.simplefilter("ignore")
     if prepare is not None:
         prepare()
     start_rank(rank, world_size, store_file)
-    program = None
+    program, lasting = None, contextlib.ExitStack()
+    checker = lasting.enter_context(simulated_streams()) if checks_streams else None
     while (command := pipe.recv()) is not None:
         action, arguments = command
         try:
             if action == "build":
                 program = Program(**arguments)
-            pipe.send(program.observe(action, arguments))
+            observation = program.observe(action, arguments)
+            if checker is not None:
+                checker.assert_no_race()
+                order, checker.collectives = checker.collectives, []
+                assert all(each == order for each in from_every_rank(order)), (
+                    "the ranks issue their collectives in different orders"
+                )
+            pipe.send(observation)
         except Exception:
             pipe.send(f"on rank {rank}:\n{traceback.format_exc()}")
     dist.destroy_process_group()
 
 
 class Ranks(contextlib.AbstractContextManager):
-    def __init__(self, world_size, prepare=None):
-        self.world_size, self._prepare = world_size, prepare
+    def __init__(self, world_size, prepare=None, checks_streams=False):
+        self.world_size, self._setup = world_size, (prepare, checks_streams)
         self.programs = self.actions = 0
         self._running = []
 
@@ -78,7 +88,7 @@ class Ranks(contextlib.AbstractContextManager):
         self._folder, context = tempfile.TemporaryDirectory(), process_context()
         for rank in range(self.world_size):
             ours, theirs = context.Pipe()
-            arguments = (rank, self.world_size, f"{self._folder.name}/store", theirs, self._prepare)
+            arguments = (rank, self.world_size, f"{self._folder.name}/store", theirs, *self._setup)
             process = context.Process(target=_serve, args=arguments, daemon=True)
             process.start()
             theirs.close()

@@ -20,6 +20,13 @@ def test_any_order():
     assert ranks.programs >= 100 and compared >= 200
 
 
+@needs("simulated_streams")
+def test_any_order_on_simulated_streams():
+    with Ranks(2, checks_streams=True) as ranks:
+        explore(ranks, programs=25, random_seed=1)
+    assert ranks.programs >= 25
+
+
 def test_each_deliberate_difference_from_stock_is_in_the_manual():
     limits = (ROOT / "docs/limits.md").read_text()
     assert [words for words in DELIBERATE if words not in limits] == []

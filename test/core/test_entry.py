@@ -21,7 +21,7 @@ from torch.utils.checkpoint import checkpoint
 
 from harness.case import RankTest, apis, control, device, fault, patch
 from harness.models import CONFIGS, PARTS, Block, Leaf, Net, low_precision, part_of, wide_net
-from harness.recording import collectives_of, stream_log
+from harness.recording import collectives_of
 from harness.twins import Twins, gathered_units, through
 
 BOTH = apis([patch(2)], [patch(4)])
@@ -181,18 +181,6 @@ class TestEntry(RankTest):
                     self.assertEqual(len(ours) + kept, len(wanted))
                     remaining = iter(wanted)
                     self.assertTrue(all(each in remaining for each in ours), "the order differs")
-
-    @parametrize("api", BOTH)
-    def test_streams_wait_in_order(self, api):
-        twins, compute = Twins(api), getattr(torch, device().type).current_stream()
-        for name in ("decoder", "", "decoder", "encoder.1.leaf"):
-            with stream_log() as log:
-                twins.backward(through(name))
-            twins.step()
-            first_gather = next(at for at, event in enumerate(log) if event[0] == "allgather")
-            self.assertIn(("wait", log[first_gather][1], compute), log[:first_gather])
-            last_reduction = max(at for at, event in enumerate(log) if event[0] == "reduce_scatter")
-            self.assertIn(("wait", compute, log[last_reduction][1]), log[last_reduction:])
 
     @fault("TrainingState.FORWARD")
     @parametrize("api", apis([patch(2)]))

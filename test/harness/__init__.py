@@ -3,10 +3,21 @@
 import os
 import sys
 
-TARGET = os.environ.get("TEST_TARGET", "overrides")
-if TARGET not in ("overrides", "stock", "patched"):
-    raise ValueError(f"TEST_TARGET must be overrides, stock or patched, not {TARGET!r}")
 
+def _choice(variable, *choices):
+    value = os.environ.get(variable, "").strip().lower() or choices[0]
+    if value not in choices:
+        raise SystemExit(f"{variable} must be one of {', '.join(choices)}, not {value!r}")
+    return value
+
+
+TARGET = _choice("TEST_TARGET", "overrides", "stock", "patched")
+DEVICE_TYPE = _choice("TEST_DEVICE", "cpu", "cuda")
+RUNS_TRL = _choice("TEST_TRL", "0", "1") == "1"
+CHECKS_STREAMS = _choice("TEST_STREAMS", "0", "1") == "1"
+
+if DEVICE_TYPE == "cpu":
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ["TORCH_OVERRIDES"] = "1" if TARGET == "overrides" else "0"
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("DISTRIBUTED_TESTS_DEFAULT_TIMEOUT", "180")

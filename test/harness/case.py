@@ -1,7 +1,6 @@
-"""PyTorch's FSDPTest, made to run on the CPU where there are too few GPUs."""
+"""PyTorch's FSDPTest, on the CPU or on however few GPUs there are."""
 
 import contextlib
-import datetime
 import multiprocessing
 import shutil
 import warnings
@@ -12,8 +11,10 @@ import torch
 import torch.distributed as dist
 from torch.testing._internal.common_utils import subtest
 
-from torch_overrides.selfcheck.cpu_shims import let_fsdp2_train_on_cpu
+from torch_overrides.selfcheck import ranks
 
+from . import CHECKS_STREAMS, DEVICE_TYPE
+from .streams import no_races
 from .vendor import load_common_fsdp
 
 common_fsdp = load_common_fsdp()
@@ -34,31 +35,18 @@ def apis(fsdp1=(), fsdp2=()):
 
 
 def start_rank(rank, world_size, store_file):
-    on_gpus = torch.cuda.device_count() >= world_size
-    if on_gpus:
-        torch.cuda.set_device(rank)
-    dist.init_process_group(
-        "nccl" if on_gpus else "gloo",
-        init_method=f"file://{store_file}",
-        rank=rank,
-        world_size=world_size,
-        timeout=datetime.timedelta(seconds=60 if on_gpus else 30),
-    )
-    if not on_gpus:
-        let_fsdp2_train_on_cpu()
+    ranks.start_rank(rank, world_size, store_file, DEVICE_TYPE)
 
 
 def device():
-    return (
-        torch.device("cuda", dist.get_rank())
-        if dist.get_backend() == "nccl"
-        else torch.device("cpu")
-    )
+    if DEVICE_TYPE == "cpu":
+        return torch.device("cpu")
+    return torch.device("cuda", torch.cuda.current_device())
 
 
 def process_context():
     # Forking saves importing torch for every test, but CUDA cannot be forked.
-    return multiprocessing.get_context("spawn" if torch.cuda.device_count() else "fork")
+    return multiprocessing.get_context("fork" if DEVICE_TYPE == "cpu" else "spawn")
 
 
 class RankTest(common_fsdp.FSDPTest):
@@ -94,6 +82,8 @@ class RankTest(common_fsdp.FSDPTest):
         self.rank, self.file_name = rank, file_name
         start_rank(rank, self.world_size, file_name)
         common_fsdp.DEVICE_TYPE = device().type
+        if CHECKS_STREAMS:
+            setattr(self, test_name, no_races()(getattr(self, test_name)))
         self.run_test(test_name, pipe)
         # torch looks at the first rank's exit code only; this makes it wait for the others.
         dist.barrier()

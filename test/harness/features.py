@@ -2,11 +2,11 @@
 
 import inspect
 
-import torch
 from torch.distributed import fsdp
 
 from tools.series import BASE_RELEASE
 
+from . import DEVICE_TYPE
 from .case import common_fsdp
 from .vendor import VERSION
 
@@ -15,7 +15,7 @@ _fully_shard = getattr(fsdp, "fully_shard", None)
 FEATURES = {
     "sharded_optimizer_state_on_cpu": "torch.cuda.memory_summary"
     not in inspect.getsource(fsdp._optim_utils)
-    or torch.cuda.is_available(),
+    or DEVICE_TYPE == "cuda",
     "series_base": VERSION == BASE_RELEASE,
     "stock_fsdp1": not hasattr(fsdp._runtime_utils, "_enclosing_states"),
     "fsdp2": _fully_shard is not None,
@@ -33,5 +33,6 @@ FEATURES = {
     "fsdp2_pipelining": _fully_shard is not None and hasattr(fsdp.FSDPModule, "reset_iter_state"),
     # Older harnesses move their models to CUDA unconditionally.
     "parity_on_cpu": 'DEVICE_TYPE = "cpu"' in inspect.getsource(common_fsdp)
-    or torch.cuda.device_count() > 1,
+    or DEVICE_TYPE == "cuda",
+    "simulated_streams": DEVICE_TYPE == "cpu",
 }

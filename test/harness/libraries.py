@@ -131,3 +131,16 @@ def tokens(x):
 
 def logits(model, x):
     return model(input_ids=tokens(x), labels=tokens(x)).logits
+
+
+def word_tokenizer():
+    """Its words are w3 to w23, beside the three special tokens of ``tiny``."""
+    import tokenizers
+    import transformers as hf
+
+    vocabulary = {word: at for at, word in enumerate(["<pad>", "<s>", "</s>"])}
+    vocabulary.update({f"w{at}": at for at in range(3, 24)})
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="<pad>"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
+    return hf.PreTrainedTokenizerFast(tokenizer_object=words, **special)

@@ -1,14 +1,11 @@
-"""Observe real collectives and stream waits, changing neither."""
+"""Observe real collectives and meetings, changing neither."""
 
-import contextlib
 from unittest import mock
 
 import torch
 import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten
-
-from .case import device
 
 _KINDS = ("allgather", "reduce_scatter", "allreduce", "broadcast")
 
@@ -51,45 +48,3 @@ def meetings_of(action):
     ) as spy:
         action()
     return spy.call_count
-
-
-@contextlib.contextmanager
-def stream_log():
-    """Log ("wait", waiter, awaited stream) and (collective, its stream), in order.
-
-    CPU streams do nothing, so the order of these calls is all there is to check there.
-    """
-    backend, log, recorded_on = getattr(torch, device().type), [], {}
-
-    class StreamOfCollective:
-        def append(self, collective):
-            log.append((collective[0], backend.current_stream()))
-
-    def spy(owner, name, note):
-        original = getattr(owner, name, None)
-
-        def method(self, *args):
-            result = original(self, *args) if original else None
-            return note(self, result, *args) or result
-
-        return mock.patch.object(owner, name, method, create=True)
-
-    def note_record(stream, event, *_):
-        event = event or backend.Event()
-        recorded_on[id(event)] = (event, stream)
-        return event
-
-    def note_event(stream, _, event):
-        log.append(("wait", stream, recorded_on.get(id(event), (None, None))[1]))
-
-    with (
-        spy(
-            backend.Stream,
-            "wait_stream",
-            lambda stream, _, other: log.append(("wait", stream, other)),
-        ),
-        spy(backend.Stream, "record_event", note_record),
-        spy(backend.Stream, "wait_event", note_event),
-        Collectives(StreamOfCollective()),
-    ):
-        yield log

@@ -219,7 +219,7 @@ def test_check_fails_while_a_fault_remains(monkeypatch, capsys):
     from torch_overrides.selfcheck import runner
 
     stock = runner._run_ranks(patched=False)
-    monkeypatch.setattr(runner, "_run_ranks", lambda patched: stock)
+    monkeypatch.setattr(runner, "_run_ranks", lambda *_: stock)
     assert runner.check() == 1
     assert "ok" not in stock[0].values() and "faults remain" in capsys.readouterr().out
 
@@ -284,3 +284,11 @@ def test_the_catalog_lists_every_replaced_symbol():
 def test_status_shows_each_symptom():
     table = run("-m", "torch_overrides", "status").stdout
     assert [each.name for each in OVERRIDES if each.symptom not in table] == []
+
+
+def test_asking_for_a_gpu_where_there_is_none_fails_at_once():
+    options = {"check": False, "CUDA_VISIBLE_DEVICES": ""}
+    done = run("-m", "torch_overrides", "check", "--device", " CUDA", **options)
+    assert done.returncode == 2 and "finds no GPU" in done.stderr
+    done = run("-m", "pytest", "test/test_docs.py", TEST_DEVICE="cuda", **options)
+    assert done.returncode == 2 and "finds no GPU" in done.stdout + done.stderr

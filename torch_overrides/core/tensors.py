@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.utils import _apply_to_tensors
+from torch.distributed.utils import _to_kwargs
 
 
 def in_backward() -> bool:
@@ -79,7 +79,10 @@ def call_with_tensors_apart(
 def full_tensor(value: Any) -> torch.Tensor:
     """Gather a ShardedTensor or DTensor on every rank; return other tensors as they are."""
     if hasattr(value, "full_tensor"):
-        return value.full_tensor()
+        is_offloaded = value.device.type != (kind := value.device_mesh.device_type)
+        return (
+            value.to(kind) if is_offloaded else value
+        ).full_tensor()  # NCCL gathers on GPUs only
     if not is_sharded_tensor(value):
         return value
     group = value._process_group
@@ -106,10 +109,12 @@ def is_dtensor(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and hasattr(type(value), "to_local")
 
 
-def on_device(inputs: Any, device: torch.device) -> Any:
-    if all(tensor.device == device for tensor in tensors_in(inputs)):
-        return inputs
-    return _apply_to_tensors(lambda tensor: tensor.to(device), inputs)
+def on_device(args: Any, kwargs: Any, device: torch.device) -> tuple[Any, Any]:
+    """Move a forward's inputs as a root does."""
+    if all(tensor.device == device for tensor in tensors_in((args, kwargs))):
+        return args, kwargs
+    (args,), (kwargs,) = _to_kwargs(args, kwargs, device, False)
+    return tuple(args), kwargs
 
 
 def sharded_over(tensor: Any) -> tuple[Any, ...]:

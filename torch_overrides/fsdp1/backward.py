@@ -11,6 +11,7 @@ from torch.distributed.fsdp import _runtime_utils
 from torch.distributed.fsdp._common_utils import HandleTrainingState, TrainingState
 
 from ..core.passes import Tree
+from ..core.streams import order_streams
 from ..patching.patcher import Function, Patcher, require
 from .handles import HOOK_STATE, handles_of
 from .unit import UNIT, Fsdp1Unit, unit_of
@@ -27,9 +28,10 @@ def install(patcher: Patcher) -> None:
     require(
         _runtime_utils, "_register_post_backward_hook", takes=["state", "handle"], uses=[HOOK_STATE]
     )
-    require(
+    patcher.wrap(
         _runtime_utils,
         "_unshard",
+        _gather_after_reducing,
         takes=["state", "handle", "unshard_stream", "pre_unshard_stream"],
     )
     require(_runtime_utils, "_reset_flat_param_grad_info_if_needed", takes=["handles"])
@@ -91,6 +93,24 @@ def _join_the_backward(original: Function) -> Function:
     return _pre_backward_hook
 
 
+def _gather_after_reducing(original: Function) -> Function:
+    """A second gather in one backward copies gradients that the first reduction is writing."""
+
+    def _unshard(state: Any, handle: Any, unshard_stream: Any, pre_unshard_stream: Any) -> None:
+        if not (handle and handle._use_orig_params and handle.flat_param._post_backward_called):
+            return original(state, handle, unshard_stream, pre_unshard_stream)
+        others = (
+            state._device_handle.current_stream(),
+            state._post_backward_stream,
+            state._all_reduce_stream,
+        )
+        order_streams(first=others, then=[pre_unshard_stream])
+        original(state, handle, unshard_stream, pre_unshard_stream)
+        order_streams(first=[pre_unshard_stream], then=others)
+
+    return _unshard
+
+
 def _join(entry: Fsdp1Unit) -> None:
     tree = entry.tree
     if tree.forward is not None and torch.is_grad_enabled():
@@ -128,8 +148,6 @@ def _reopen(unit: Fsdp1Unit) -> None:
     # Gather as a forward does, which rebuilds the parameter views that were dropped.
     handle._training_state = HandleTrainingState.FORWARD
     unit.disarm()
-    fsdp._unshard_stream.wait_stream(fsdp._device_handle.current_stream())
-    fsdp._pre_unshard_stream.wait_stream(fsdp._device_handle.current_stream())
     _runtime_utils._unshard(fsdp, handle, fsdp._unshard_stream, fsdp._pre_unshard_stream)
     _runtime_utils._register_post_backward_hook(fsdp, handle)
     handle._needs_pre_backward_unshard = handle._prefetched = True
@@ -163,8 +181,17 @@ def _finalise(tree: Tree) -> None:
         has_gradient = handle._training_state is HandleTrainingState.BACKWARD_POST
         if has_gradient and not unit.fsdp._sync_gradients:
             tree.unsynced[unit] = None
+    # Under CPU offload, torch gives each unit the last gradient that it ever offloaded.
+    not_reduced = [
+        (handle.flat_param, handle.flat_param.grad)
+        for handle in handles_of(list(reached))
+        if handle._offload_params and not handle.flat_param._post_backward_called
+        if handle._training_state is not HandleTrainingState.BACKWARD_PRE
+    ]
     with lead.acting_as_root(list(reached)):
         _runtime_utils._post_backward_final_callback(lead.fsdp, lead.fsdp)
+    for flat_param, gradient in not_reduced:
+        flat_param.grad = gradient
     tree.in_backward = {}
     if tree.shared:
         tree.shared.difference_update(reached)
@@ -185,9 +212,13 @@ def _reduce_now(unit: Fsdp1Unit) -> None:
         return
     fsdp.training_state = TrainingState.FORWARD_BACKWARD
     handle._training_state = HandleTrainingState.BACKWARD_PRE
-    if handle.needs_unshard():  # the hook frees this buffer, and torch 2.2 insists on finding it
+    is_freed, free_events = handle.needs_unshard(), fsdp._free_event_queue._queue
+    if is_freed:  # the hook frees this buffer, and torch 2.2 insists on finding it
         handle._alloc_padded_unsharded_flat_param()
+    queued = len(free_events)
     _runtime_utils._post_backward_hook(fsdp, handle, handle.flat_param)
+    if is_freed and len(free_events) > queued:
+        free_events.pop()  # limit_all_gathers expects one for each gather, and stops limiting
 
 
 def _put_back_to_wait(entry: Fsdp1Unit) -> None:

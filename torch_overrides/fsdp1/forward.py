@@ -10,6 +10,7 @@ from torch.distributed.fsdp import _runtime_utils
 from torch.distributed.fsdp._common_utils import HandleTrainingState, TrainingState
 
 from ..core.passes import ForwardPass, Role
+from ..core.streams import order_streams
 from ..core.tensors import expects_backward, in_backward, tensors_in
 from ..patching.patcher import Function, Patcher, lend, require
 from . import backward
@@ -115,13 +116,19 @@ def _keep_the_leaders_weights(original: Function) -> Function:
     def _post_forward_reshard(state: Any, handle: Any) -> None:
         unit = state.__dict__.get(UNIT)
         forward = unit and unit.tree.forward
-        if forward is None or unit.role is Role.ROOT:
-            return original(state, handle)
-        keeps = forward.entry is unit and not forward.is_recomputed and unit.role.leads
+        keeps = state._is_root
+        if forward is not None and unit.role is not Role.ROOT:
+            keeps = forward.entry is unit and not forward.is_recomputed and unit.role.leads
         if keeps == state._is_root:
-            return original(state, handle)
-        with lend(state, why="torch frees after forward unless it finds a root", _is_root=keeps):
             original(state, handle)
+        else:
+            with lend(
+                state, why="torch frees after forward unless it finds a root", _is_root=keeps
+            ):
+                original(state, handle)
+        if handle and handle._offload_params and handle.flat_param.grad is None:
+            for param in handle.flat_param._params or ():
+                param.grad = None  # torch has just handed back the last gradient that it offloaded
 
     return _post_forward_reshard
 
@@ -152,7 +159,8 @@ def _drop_unused_prefetches(units: list[Fsdp1Unit]) -> None:
         for handle in handles_of([unit]):
             handle._needs_pre_forward_unshard = False
             if handle._prefetched and handle._training_state is HandleTrainingState.IDLE:
-                unit.fsdp._device_handle.current_stream().wait_stream(unit.fsdp._unshard_stream)
+                compute = unit.fsdp._device_handle.current_stream()
+                order_streams(first=unit.gather_streams(), then=[compute])
                 unit.make_idle(free=reshards_after_forward(handle))
 
 

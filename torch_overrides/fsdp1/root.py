@@ -114,6 +114,8 @@ def _keep_storage(original: Function) -> Function:
         if not storage_is_current(self):
             with torch.inference_mode(False):  # the buffers outlive whatever touched the unit first
                 original(self)
+                if self._offload_params:  # the shard is now a pinned copy, which edits must reach
+                    self._use_sharded_flat_param()
 
     return init_flat_param_attributes
 

@@ -12,6 +12,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp._common_utils import TrainingState
 
 from ..core.registry import UNITS
+from ..core.streams import order_streams
 from ..core.tensors import on_device, tensors_in
 from ..core.unit import Holder, StandIn
 
@@ -60,11 +61,13 @@ class Fsdp1StandIn(StandIn):
 
     def before_top_unit(self, module: Any, args: Any, kwargs: Any) -> Any:
         self.initialise()
+        unit: Any = UNITS.of(module)
         if module._use_full_prec_in_eval:  # the buffers change dtype with the mode as well
-            unit: Any = UNITS.of(module)
             args, kwargs = unit.root_duties(args, kwargs)
             return tuple(args), kwargs
-        args, kwargs = on_device((args, kwargs), module.compute_device)
+        # The model's forward may just have written the unit's weights.
+        order_streams(first=[module._device_handle.current_stream()], then=unit.gather_streams())
+        args, kwargs = on_device(args, kwargs, module.compute_device)
         return _runtime_utils._root_cast_forward_input(module, module, args, kwargs)
 
     def join_backward(self) -> None:

@@ -52,5 +52,7 @@ def _in_low_precision(fsdp: Any, forward: Callable[[], Any]) -> Any:
         # The full-precision copy is still allocated, so this does not communicate.
         handle._training_state = HandleTrainingState.SUMMON_FULL_PARAMS
         stream = fsdp._device_handle.current_stream()
+        if handle.uses_sharded_strategy:  # this frees the cast, which may be another stream's
+            _runtime_utils._no_dispatch_record_stream(handle.flat_param._full_param_padded, stream)
         _runtime_utils._unshard(fsdp, handle, stream, stream)
         handle._use_unsharded_views(as_params=True)

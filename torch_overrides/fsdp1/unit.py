@@ -94,6 +94,9 @@ class Fsdp1Unit(Unit):
             prepared: Any = _runtime_utils._root_pre_forward(self.fsdp, self.fsdp, (tensors,), {})
         return merge(prepared[0][0])
 
+    def gather_streams(self) -> tuple[Any, Any]:
+        return self.fsdp._pre_unshard_stream, self.fsdp._unshard_stream
+
     def weights(self) -> list[Weight]:
         if self.fsdp._handle is None:
             return []

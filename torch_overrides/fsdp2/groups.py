@@ -7,6 +7,8 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 
+from ..core.streams import order_streams
+
 State = Any  # torch does not type the private attributes of these two
 Group = Any
 IDLE, FORWARD = TrainingState.IDLE, TrainingState.FORWARD
@@ -27,17 +29,23 @@ def must_gather(group: Group) -> bool:
     return not group.is_unsharded and group._all_gather_result is None
 
 
+def gather_streams(comm: Any) -> list[Any]:
+    """Return none for a unit that is not initialised yet."""
+    names = ("all_gather_copy_in_stream", "all_gather_stream")
+    return [comm.__dict__[name] for name in names if name in comm.__dict__]
+
+
 def free(group: Group) -> None:
     """Drop the group's gathered weights, and any gather in flight. Never communicates."""
     result, group._all_gather_result = group._all_gather_result, None
-    if result is not None:
-        if result.all_gather_event is not None:
-            group.device_handle.current_stream().wait_event(result.all_gather_event)
-        if isinstance(result.all_gather_work, dist.Work):
-            result.all_gather_work.wait()
+    if result is not None and isinstance(result.all_gather_work, dist.Work):
+        result.all_gather_work.wait()
+    # Any of these may reuse the memory, and the next gather must see the latest edit.
+    streams = [group.device_handle.current_stream(), *gather_streams(group.comm_ctx)]
+    order_streams(first=streams, then=streams)
     group._to_sharded()
 
 
 def wait_for_reductions(state: State) -> None:
-    for stream in (state._comm_ctx.reduce_scatter_stream, state._comm_ctx.all_reduce_stream):
-        state._device_handle.current_stream().wait_stream(stream)
+    reductions = (state._comm_ctx.reduce_scatter_stream, state._comm_ctx.all_reduce_stream)
+    order_streams(first=reductions, then=[state._device_handle.current_stream()])

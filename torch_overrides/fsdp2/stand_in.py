@@ -9,9 +9,10 @@ from typing import Any
 from torch import nn
 
 from ..core.registry import UNITS
+from ..core.streams import order_streams
 from ..core.tensors import on_device
 from ..core.unit import Holder, StandIn
-from .groups import State
+from .groups import State, gather_streams
 
 
 class Fsdp2StandIn(StandIn):
@@ -31,8 +32,12 @@ class Fsdp2StandIn(StandIn):
 
     def before_top_unit(self, module: Any, args: Any, kwargs: Any) -> Any:
         self.initialise()
-        device = module._get_fsdp_state()._device
-        return None if device.type == "cpu" else on_device((args, kwargs), device)
+        state = module._get_fsdp_state()
+        # The model's forward may just have written the unit's weights.
+        order_streams(
+            first=[state._device_handle.current_stream()], then=gather_streams(state._comm_ctx)
+        )
+        return None if state._device.type == "cpu" else on_device(args, kwargs, state._device)
 
     def join_backward(self) -> None:
         self._state._register_root_post_backward_final_callback()

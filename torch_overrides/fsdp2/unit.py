@@ -219,8 +219,8 @@ class Fsdp2Unit(Unit):
         missing = [group for group in groups_of(self.state) if must_gather(group)]
         if not missing and not self.was_gathered_by_us and not in_backward():
             return self._run_inner_as_on_stock(module, work, tensors)
-        device = self.state._device
-        tensors = self.cast_inputs(tensors if device.type == "cpu" else on_device(tensors, device))
+        (tensors,), _ = on_device((tensors,), {}, self.state._device)
+        tensors = self.cast_inputs(tensors)
         for group in missing:
             if group.post_forward_mesh_info is not None:  # so that its backward frees it early
                 (tensors,), _ = group._register_post_backward_hook((tensors,), {})

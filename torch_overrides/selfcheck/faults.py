@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import datetime
 import functools
 import json
 import sys
@@ -17,14 +16,13 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed import fsdp
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
 import torch_overrides
 
-from .cpu_shims import let_fsdp2_train_on_cpu
+from .ranks import start_rank
 from .runner import WORLD_SIZE
-
-CPU = torch.device("cpu")
 
 
 class WrongValues(Exception):
@@ -45,20 +43,22 @@ class Net(nn.Module):
 
 
 class Twins:
-    def __init__(self, api: int, root: bool = True) -> None:
+    def __init__(self, api: int, device: torch.device, root: bool = True) -> None:
         torch.manual_seed(0)
-        self.twin = Net()
+        self.twin = Net().to(device)
         self.model: Any = copy.deepcopy(self.twin)
-        wrap: Any = functools.partial(fsdp.FullyShardedDataParallel, device_id=CPU)
+        wrap: Any = functools.partial(fsdp.FullyShardedDataParallel, device_id=device)
         if api == 1 and root:
             self.model = wrap(self.model, auto_wrap_policy=ModuleWrapPolicy({nn.Linear}))
         else:
-            wrap = wrap if api == 1 else fsdp.fully_shard
+            if api == 2:
+                mesh = init_device_mesh(device.type, (WORLD_SIZE,))
+                wrap = functools.partial(fsdp.fully_shard, mesh=mesh)
             for index in (0, 2):
                 self.model.encoder[index] = wrap(self.model.encoder[index])
             if root:
                 wrap(self.model)
-        self.batches = torch.randn(WORLD_SIZE, 3, 4)
+        self.batches = torch.randn(WORLD_SIZE, 3, 4).to(device)
         self.optimizers = [
             torch.optim.SGD(each.parameters(), lr=0.1) for each in (self.model, self.twin)
         ]
@@ -138,9 +138,9 @@ FAULTS: list[tuple[str, int, Callable[[Twins], None]]] = [
 ]
 
 
-def verdict_of(api: int, touch: Callable[[Twins], None]) -> str:
+def verdict_of(api: int, device: torch.device, touch: Callable[[Twins], None]) -> str:
     try:
-        twins = Twins(api, root=touch is not make_root)
+        twins = Twins(api, device, root=touch is not make_root)
         touch(twins)
         twins.train()
         twins.compare(lambda model: model(twins.batches))
@@ -152,16 +152,9 @@ def verdict_of(api: int, touch: Callable[[Twins], None]) -> str:
     return "ok"
 
 
-def main(folder: Path, rank: int) -> None:
+def main(folder: Path, device_type: str, rank: int) -> None:
     warnings.simplefilter("ignore")
-    dist.init_process_group(
-        "gloo",
-        store=dist.FileStore(str(folder / "store"), WORLD_SIZE),
-        rank=rank,
-        world_size=WORLD_SIZE,
-        timeout=datetime.timedelta(seconds=30),
-    )
-    let_fsdp2_train_on_cpu()
+    device = start_rank(rank, WORLD_SIZE, folder / "store", device_type)
     faults = {
         f"FSDP{api}: {title}": (api, touch)
         for title, api, touch in FAULTS
@@ -170,7 +163,7 @@ def main(folder: Path, rank: int) -> None:
     verdicts = dict.fromkeys(faults, "did not run")
     for name, (api, touch) in faults.items():
         everyone: list[Any] = [None] * WORLD_SIZE
-        dist.all_gather_object(everyone, verdict_of(api, touch))
+        dist.all_gather_object(everyone, verdict_of(api, device, touch))
         verdicts[name] = next((each for each in everyone if each != "ok"), "ok")
         if rank == 0:  # after each, so that a crash leaves the verdicts so far
             (folder / "verdicts.json").write_text(json.dumps(verdicts))
@@ -179,4 +172,4 @@ def main(folder: Path, rank: int) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]))
+    main(Path(sys.argv[1]), sys.argv[2], int(sys.argv[3]))

@@ -4,26 +4,33 @@ from __future__ import annotations
 
 import json
 import os
+import platform
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
+import torch
+
+from .. import __version__
 from ..patching.activation import import_fsdp
+from .ranks import backend_for
 
 WORLD_SIZE = 2
 _TIMEOUT_SECONDS = 240
 
 
-def check() -> int:
+def check(device_type: str = "cpu") -> int:
     """Print the table. Returns 0 only if every fault is gone with the patches."""
     import_fsdp()
-    print(
-        f"Reproducing on torch {sys.modules['torch'].__version__}, {WORLD_SIZE} CPU ranks",
-        flush=True,
-    )
-    (stock, _), (patched, errors) = _run_ranks(patched=False), _run_ranks(patched=True)
+    if device_type == "cuda" and not torch.cuda.device_count():
+        print(
+            f"torch {torch.__version__} finds no GPU, so --device cuda cannot run.", file=sys.stderr
+        )
+        return 2
+    print(_versions(device_type), flush=True)
+    (stock, _), (patched, errors) = (_run_ranks(each, device_type) for each in (False, True))
     names = list(dict.fromkeys([*stock, *patched]))
     width = max(map(len, names), default=0)
     print(f"{'':{width}}  {'without':14}with the patches")
@@ -45,13 +52,30 @@ def check() -> int:
     return 0
 
 
-def _run_ranks(patched: bool) -> tuple[dict[str, str], str]:
+def _versions(device_type: str) -> str:
+    """What a bug report needs."""
+    backend = backend_for(device_type, WORLD_SIZE)
+    facts = [
+        f"torch_overrides {__version__}, torch {torch.__version__}, Python "
+        f"{platform.python_version()}, {platform.system()} {platform.machine()}",
+        f"{WORLD_SIZE} ranks on {device_type}, {backend}",
+    ]
+    if device_type == "cuda":
+        gpus = f"{torch.cuda.device_count()} x {torch.cuda.get_device_name(0)}"
+        facts.append(f"{gpus}, CUDA {torch.version.cuda}")
+    if backend == "nccl":
+        facts.append(f"NCCL {'.'.join(map(str, torch.cuda.nccl.version()))}")
+    return "\n".join(facts)
+
+
+def _run_ranks(patched: bool, device_type: str = "cpu") -> tuple[dict[str, str], str]:
     """Return rank 0's verdicts and the ranks' error output."""
     environment = {**os.environ, "TORCH_OVERRIDES": str(int(patched)), "OMP_NUM_THREADS": "1"}
-    environment["CUDA_VISIBLE_DEVICES"] = ""  # never disturb a job on this machine's GPUs
+    if device_type == "cpu":
+        environment["CUDA_VISIBLE_DEVICES"] = ""  # never disturb a job on this machine's GPUs
     environment["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     with tempfile.TemporaryDirectory() as folder, open(Path(folder, "log"), "w+") as log:
-        command = [sys.executable, "-m", f"{__package__}.faults", folder]
+        command = [sys.executable, "-m", f"{__package__}.faults", folder, device_type]
         ranks = [
             subprocess.Popen([*command, str(rank)], env=environment, stdout=log, stderr=log)
             for rank in range(WORLD_SIZE)
