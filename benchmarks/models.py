@@ -55,12 +55,15 @@ class Tiny(nn.Module):
         return self.blocks(x)
 
 
-def shard(model: Any, api: int, root: bool = True) -> Any:
-    """Make each of ``model.blocks`` a unit."""
+def shard(model: Any, api: int, root: bool = True, keep: bool = False) -> Any:
+    """Make each of ``model.blocks`` a unit. With ``keep``, none reshards after forward."""
     wrap: Any = fsdp.FullyShardedDataParallel if api == 1 else fsdp.fully_shard
     options: dict[str, Any] = {"device_id": device(), "use_orig_params": True}
     if api == 2:
         options = {"mesh": init_device_mesh(device().type, (dist.get_world_size(),))}
+    if keep:
+        strategy = {"sharding_strategy": fsdp.ShardingStrategy.SHARD_GRAD_OP}
+        options.update(strategy if api == 1 else {"reshard_after_forward": False})
     model.to(device())
     for index, block in enumerate(model.blocks):
         model.blocks[index] = wrap(block, **options)

@@ -53,6 +53,17 @@ def step(pairs: int) -> None:
             report(f"FSDP{api} GPT step, collectives", "the same", f"{same} {len(log)}")
 
 
+def forward_only(pairs: int) -> None:
+    """Time validation, each batch of which checks the kept weights for edits."""
+    for api in APIS:
+        for keep in (False, True):
+            model, batch = shard(Gpt(), api, keep=keep), tokens()
+            action = torch.no_grad()(functools.partial(model, batch))
+            result = time_ratio(warmed(action), warmed(action, active=False), 5 * pairs, repeats=2)
+            kept = "every unit" if keep else "the root"
+            report(f"FSDP{api} forward with {kept} kept gathered", "1.05x stock", result)
+
+
 def optimizers(pairs: int) -> None:
     """Time optimizer steps alone, beside 500 units."""
     for api in APIS:
@@ -198,7 +209,8 @@ def generate(pairs: int) -> None:
 
 
 BENCHMARKS = {
-    each.__name__: each for each in (step, optimizers, calls, save, made_root, generate, wrapping)
+    each.__name__: each
+    for each in (step, forward_only, optimizers, calls, save, made_root, generate, wrapping)
 }
 # Repeated on torch's fake process group, at this world size. One process that never waits is timed
 # more exactly, and its peak does not depend on when gloo's threads free their buffers.

@@ -6,15 +6,26 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint.state_dict
-from torch.testing._internal.common_utils import run_tests
+from torch.testing._internal.common_utils import (
+    instantiate_parametrized_tests,
+    parametrize,
+    run_tests,
+)
 
 import torch_overrides
-from harness.case import RankTest, control, device, needs, standalone
+from harness.case import RankTest, apis, control, device, needs, standalone
 from harness.docs import PAGES, python_blocks, run_page
+from harness.models import Net
 from harness.processes import ROOT
 from harness.twins import Twins, through
 
 
+def _halve(module):
+    for param in module.parameters(recurse=False):
+        param.data /= 2
+
+
+@instantiate_parametrized_tests
 class TestDocsCode(RankTest):
     @standalone
     def test_api(self):
@@ -24,6 +35,22 @@ class TestDocsCode(RankTest):
         first = mine.clone()
         dist.broadcast(first, 0)
         self.assertEqual(mine, first)
+
+    @parametrize("api", apis())
+    def test_the_ema_recipe(self, api):
+        students, teachers = Twins(api), Twins(api, lambda: Net().apply(_halve))
+        batches = torch.stack([students.batches() for _ in range(3)])
+        for student, teacher, inputs in zip(students, teachers, (batches[:, self.rank], batches)):
+            run_page(
+                "docs/recipes.md",
+                "An EMA teacher",
+                student=student,
+                teacher=teacher,
+                batches=inputs,
+            )
+        for twins in (students, teachers):
+            twins.assert_same()
+            twins.infer()
 
     @control
     def test_readme(self):

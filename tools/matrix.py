@@ -12,10 +12,19 @@ from pathlib import Path
 
 from tools.series import BASE_RELEASE, ROOT
 
-VERSIONS = ["2.2.2", "2.4.1", "2.6.0", "2.9.1", "2.11.0", "2.13.0", BASE_RELEASE]
+DEVELOPMENT_RELEASE = "2.13.0"
+ON_SIMULATED_STREAMS = [
+    "test/core/test_entry.py",
+    "test/features/test_calls.py",
+    "test/features/test_methods.py",
+    "test/features/test_freshness.py",
+    "test/features/make_root/test_make_root.py",
+]
+VERSIONS = ["2.2.2", "2.4.1", "2.6.0", "2.9.1", "2.11.0", DEVELOPMENT_RELEASE, BASE_RELEASE]
 # conda-forge has CPU builds of these; PyPI's need gigabytes of CUDA libraries.
 ON_CONDA_FORGE = {"2.4.1", "2.6.0", "2.9.1"}
 PYTEST = ["-m", "pytest", "-q", "--tb=short", "--show-capture=no", "-m", "not libraries"]
+LIBRARIES = ["trl", "peft", "lightning"]
 TEST_PACKAGES = ["wrapt", "pytest", "expecttest", "hypothesis", "setuptools", "build", "pip"]
 
 
@@ -46,8 +55,8 @@ def prepare(version: str, folder: Path) -> Path:
     return python
 
 
-def outcome(*command: str | Path, target: str = "overrides") -> tuple[bool, str]:
-    environment = {**os.environ, "TEST_TARGET": target}
+def outcome(*command: str | Path, target: str = "overrides", **variables: str) -> tuple[bool, str]:
+    environment = {**os.environ, "TEST_TARGET": target, **variables}
     done = subprocess.run(
         list(map(str, command)), cwd=ROOT, env=environment, text=True, stdout=subprocess.PIPE
     )
@@ -68,6 +77,20 @@ def main() -> int:
         print(f"== torch {version}", flush=True)
         python = prepare(version, arguments.folder.resolve() / version)
         results[version] = outcome(python, *PYTEST)
+        if version == DEVELOPMENT_RELEASE:
+            streams = outcome(python, *PYTEST, *ON_SIMULATED_STREAMS, TEST_STREAMS="1")
+            results[f"{version} streams"] = streams
+            run(
+                sys.executable,
+                "-m",
+                "uv",
+                "pip",
+                "install",
+                "--quiet",
+                f"--python={python}",
+                *LIBRARIES,
+            )
+            results[f"{version} TRL"] = outcome(python, *PYTEST, "-m", "trl", TEST_TRL="1")
         if version == BASE_RELEASE:
             # Some of stock torch's faults abort a rank, which needs no stack dump.
             quiet = ["-p", "no:faulthandler"]

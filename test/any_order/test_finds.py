@@ -2,7 +2,7 @@
 
 import torch
 from torch import nn
-from torch.distributed.fsdp import BackwardPrefetch
+from torch.distributed.fsdp import BackwardPrefetch, ShardingStrategy
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
@@ -38,6 +38,15 @@ class TestFinds(RankTest):
         twins.backward(through("decoder"))
         twins.assert_idle(resharded=False)
         twins.train()
+
+    def test_an_unsharded_unit_that_was_prefetched_in_vain_keeps_its_parameters(self):
+        options = {"sharding_strategy": ShardingStrategy.NO_SHARD, "use_orig_params": True}
+        twins = Twins(**options)
+        twins.losses(through("encoder"))
+        twins.losses()
+        twins.backward(lambda model, x: model.head(model.encoder[1](x)))
+        self.assertEqual(len(list(twins.model.parameters())), len(list(twins.twin.parameters())))
+        twins.assert_same()
 
     def test_a_model_wrapped_after_its_buffers_were_cast_saves_them_in_full_precision(self):
         options = low_precision(1, torch.float32)

@@ -23,7 +23,7 @@ def test_any_order():
 @needs("simulated_streams")
 def test_any_order_on_simulated_streams():
     with Ranks(2, checks_streams=True) as ranks:
-        explore(ranks, programs=25, random_seed=1)
+        explore(ranks, programs=25, random_seed=1, shrink=False)
     assert ranks.programs >= 25
 
 

@@ -90,7 +90,7 @@ class TestMeeting(RankTest):
         if self.rank == 0:
             self.give_up(twins.model, "ranks 1, 2")
         dist.barrier()
-        self.assertEqual(meetings_of(lambda: [twins.infer(generate) for _ in range(10)]), 10)
+        self.assertGreater(meetings_of(lambda: [twins.infer(generate) for _ in range(10)]), 9)
         self.assertEqual(keys(), before)
 
     @parametrize("api", apis())

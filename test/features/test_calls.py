@@ -231,6 +231,33 @@ class TestWhatStaysLocal(RankTest):
         )
         self.assert_local(lambda: net[2](net[1](torch.ones(WIDTH, device=device()))))
 
+    @parametrize("api", apis())
+    def test_functional_call_after_a_forward(self, api):
+        twins = Twins(api, **({"use_orig_params": True} if api == 1 else {}))
+        twins.renew_optimizers()
+        twins.infer()
+        given = {name: param + 1 for name, param in twins.twin.head.named_parameters()}
+        self.assert_local(
+            lambda: twins.infer(lambda model, x: torch.func.functional_call(model.head, given, x))
+        )
+        twins.batches = Twins(api).batches
+        twins.train()
+
+    @needs("fsdp2")
+    def test_a_gathered_layer_is_copied_or_differentiated_by_its_input(self):
+        twins = Twins(2)
+        twins.infer()
+        duplicate = copy.deepcopy(twins.model.head)
+        self.assertEqual(list(duplicate.parameters()), list(twins.twin.head.parameters()))
+        self.assertIs(duplicate.weight, next(duplicate.parameters()))
+        x = torch.ones(WIDTH, device=device(), requires_grad=True)
+        self.assert_local(
+            lambda: self.assertEqual(
+                *(torch.autograd.grad(each.head(x).sum(), x) for each in twins)
+            )
+        )
+        twins.infer()
+
     def test_copies(self):
         model = wrap(nn.Sequential(Leaf(), nn.GRU(WIDTH, WIDTH)), use_orig_params=True)
         with FSDP.summon_full_params(model):

@@ -12,8 +12,8 @@ from torch.testing._internal.common_utils import (
     run_tests,
 )
 
-from harness.case import RankTest, apis, fault, standalone
-from harness.models import CONFIGS, part_of, rootless, shard
+from harness.case import RankTest, apis, control, fault, standalone
+from harness.models import CONFIGS, Net, part_of, rootless, shard
 from harness.recording import collectives_of
 from harness.twins import Twins, from_every_rank, whole
 from torch_overrides import clip_grad_norm_, no_sync
@@ -58,6 +58,25 @@ class TestClipping(RankTest):
                 self.assertEqual(whole(got), wanted)
                 twins.assert_same()
                 twins.step()
+
+    def test_torchs_own_function_on_a_list_that_is_empty_on_one_rank(self):
+        def make():
+            net = Net().requires_grad_(False)
+            net.head.weight.requires_grad_(True)
+            return net
+
+        twins = Twins(net=make, use_orig_params=True)
+        twins.backward()
+        with_gradients = ([p for p in model.parameters() if p.grad is not None] for model in twins)
+        self.assertEqual(*(aliased(params, 0.01) for params in with_gradients))
+        twins.assert_same()
+
+    @control
+    def test_torchs_own_function_on_gradients_that_no_sync_left_whole(self):
+        twins = Twins(use_orig_params=True)
+        with twins.model.no_sync():
+            twins.backward()
+        self.assertEqual(collectives_of(lambda: aliased(twins.model.parameters(), 0.01)), [])
 
     @standalone
     def test_torchs_own_function_on_one_rank_and_with_no_limit(self):

@@ -20,6 +20,7 @@ from harness.models import CONFIGS, Net, low_precision, wide_net
 from harness.recording import collectives_of, meetings_of
 from harness.twins import Twins, through
 from torch_overrides.core.fingerprint import Fingerprint
+from torch_overrides.features import freshness
 
 KEEP = {
     1: {"sharding_strategy": ShardingStrategy.SHARD_GRAD_OP, "use_orig_params": True},
@@ -83,10 +84,12 @@ class TestEdits(RankTest):
 
     @parametrize("api", apis())
     def test_of_one_ranks_shard_only(self, api):
-        for use in ("infer", "assert_same_state", "train"):
+        for forward, use in itertools.product(
+            ("infer", "losses"), ("infer", "assert_same_state", "train")
+        ):
             twins = Twins(api, **DEFAULT[api])
             shard = twins.model.head.weight.data
-            twins.infer()
+            getattr(twins, forward)()
             twins.twin.head.weight.data[0, 0] = 3
             if self.rank == 0:
                 (shard.to_local() if api == 2 else shard).view(-1)[0] = 3
@@ -130,6 +133,20 @@ class TestEdits(RankTest):
             for model in twins:
                 freeze(model.head)
             twins.train()
+
+    @needs("fsdp2")
+    def test_after_unshard_and_by_assignment(self):
+        twins = Twins(2)
+        earlier = [list(model.parameters()) for model in twins]
+        for _ in range(2):
+            twins.model.unshard()
+            twins.infer()
+            edit(twins, EDITS[2], earlier)
+        twins.model.reshard()
+        twins.infer()
+        for model in twins:
+            model.head.weight.data = model.head.weight.data * 2
+        twins.train()
 
     def test_a_step_that_touches_one_ranks_shard_only(self):
         def frozen():
@@ -189,7 +206,6 @@ class TestWhatItCosts(RankTest):
         self.assertEqual(meetings_of(Twins(api).train), 0)
         torch_overrides.revert()
         stock = [run(config) for config in (KEEP[api], DEFAULT[api])]
-        stock[1][2].insert(0, "allreduce")  # the one forward-only pass that follows another
         self.assertEqual(ours, stock)
 
     @control
@@ -209,6 +225,45 @@ class TestWhatItCosts(RankTest):
         twins.train()
 
     @control
+    @parametrize("api", apis())
+    def test_ranks_that_take_different_paths_after_validation(self, api):
+        class Short(Net):
+            def forward(self, x, short=False):
+                return self.head(x) if short else super().forward(x)
+
+        freshness._GRACE_SECONDS = 0.2
+        twins = Twins(api, Short)
+        twins.infer()
+        with torch.set_grad_enabled(self.rank == 0):
+            twins.model(twins.batches()[0])
+        twins.infer()
+        if self.rank == 0:
+            twins.infer(lambda model, x: model(x, short=True))
+        dist.barrier()
+        twins.infer()
+
+    @control
+    @needs("fsdp2")
+    def test_a_frozen_reference_pass_between_forward_and_backward(self):
+        twins = Twins(2)
+        twins.renew_optimizers()
+        losses = twins.losses()
+        twins.model.head.requires_grad_(False)
+        twins.infer()
+        twins.model.head.requires_grad_(True)
+        for loss in losses:
+            loss.backward()
+        twins.assert_same()
+
+    @control
+    @parametrize("api", apis())
+    def test_a_model_that_is_built_in_inference_mode(self, api):
+        with torch.inference_mode():
+            twins = Twins(api)
+            for _ in range(2):
+                twins.infer()
+
+    @control
     def test_one_rank_summons_a_root_that_is_gathered(self):
         twins = Twins()
         twins.infer()
@@ -225,6 +280,8 @@ def test_a_fingerprint_sees_small_and_symmetric_changes():
         lambda tensor: tensor.neg_(),
         lambda tensor: tensor.mul_(2),
         lambda tensor: tensor.copy_(tensor.flip(0)),
+        lambda tensor: tensor[-8:].copy_(tensor[-8:].roll(1)),
+        lambda tensor: tensor[:32].copy_(tensor[:32].roll(16)),
         *(lambda tensor, at=at: tensor[at].add_(1) for at in (0, 2, -1)),
     ]
     for size, dtype, change in itertools.product(

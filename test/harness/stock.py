@@ -59,6 +59,7 @@ def use_torchs_nearest_calls():
         clip_grad_norm_=lambda model, *args, **kwargs: nn.utils.clip_grad_norm_(
             model.parameters(), *args, **kwargs
         ),
+        get_full_parameter=_part,
         get_part_state_dict=lambda model, name: _part(model, name).state_dict(),
         set_part_state_dict=lambda model, name, state: _part(model, name).load_state_dict(state),
         register_fsdp_forward_method=getattr(fsdp, "register_fsdp_forward_method", lambda *_: None),

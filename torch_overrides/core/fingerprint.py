@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import torch
 
-_BLOCKS = 256
+_COLUMNS = 509  # a prime, so that swapping rows of a matrix moves values between columns
 _WORD_BYTES = 8
 
 
 class Fingerprint:
-    """The sums of 256 blocks of each tensor's bits, or the bits themselves if there are few.
+    """Each tensor's bits, laid out in rows and summed by column; a small tensor's as they are.
 
     Version counters do not suffice, since writes through ``.data`` leave them as they are.
     """
@@ -37,10 +37,10 @@ def _split(tensor: torch.Tensor) -> tuple[torch.Tensor | None, list[torch.Tensor
     """Return the bulk as rows of whole words, and the bytes before and after it."""
     raw = tensor.detach().view(-1).view(torch.uint8)
     start = -raw.storage_offset() % _WORD_BYTES
-    size = max(0, raw.numel() - start) // (_BLOCKS * _WORD_BYTES) * _BLOCKS * _WORD_BYTES
+    size = max(0, raw.numel() - start) // (_COLUMNS * _WORD_BYTES) * _COLUMNS * _WORD_BYTES
     if size == 0:
         return None, [raw]
-    rows = raw[start : start + size].view(torch.int64).view(_BLOCKS, -1)
+    rows = raw[start : start + size].view(torch.int64).view(-1, _COLUMNS)
     return rows, [raw[:start], raw[start + size :]] if size < raw.numel() else []
 
 
@@ -49,7 +49,7 @@ def _read(
 ) -> tuple[torch.Tensor, list[int]]:
     pieces, sizes = [], []
     for rows, rest in views:
-        own = rest if rows is None else [rows.sum(1).view(torch.uint8), *rest]
+        own = rest if rows is None else [rows.sum(0).view(torch.uint8), *rest]
         pieces += own
         sizes.append(sum(map(torch.Tensor.numel, own)))
     return torch.cat(pieces) if pieces else torch.empty(0), sizes

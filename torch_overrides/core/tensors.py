@@ -96,6 +96,10 @@ def full_tensor(value: Any) -> torch.Tensor:
     return whole
 
 
+def version_of(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def local(tensor: Any) -> torch.Tensor:
     """Return this rank's piece of a DTensor, and other tensors as they are."""
     return tensor._local_tensor if is_dtensor(tensor) else tensor

@@ -91,6 +91,7 @@ class Unit(abc.ABC):
         self.anchor = Anchor(self)
         self.output_hooks: list[Callable[[Any], Any]] = []
         """Called with the output of ``run``, which the modules' forward hooks do not see."""
+        self.has_unclipped_gradients = False
         self.is_watched = False
         """Whether the watchers have been told of a call that is still running."""
         self.is_gathered_on_request = False
@@ -147,7 +148,8 @@ class Unit(abc.ABC):
 
     def owns_weights_of(self, module: nn.Module) -> bool:
         inside = {id(each) for each in UNITS.plain(module)}
-        return any(id(each.holder) in inside and self.still_owns(each) for each in self.weights())
+        weights = [each for each in self.weights() if id(each.holder) in inside]
+        return bool(weights) and all(map(self.still_owns, weights))
 
     @abc.abstractmethod
     def still_owns(self, weight: Weight) -> bool:
@@ -247,6 +249,10 @@ class Unit(abc.ABC):
 
     def call_before_freeing(self, callback: Callable[[Any], None]) -> bool:
         """Return False if the API cannot tell when the copy is freed, or the shards are moved."""
+        return False
+
+    def has_gradients_elsewhere_only(self) -> bool:
+        """Whether the last backward left gradients to clip, and none in this rank's pieces."""
         return False
 
     def may_miss_a_step(self) -> bool:

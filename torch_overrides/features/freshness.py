@@ -2,8 +2,11 @@
 
 When a pass leaves a unit gathered, its shards and their places in the copy are fingerprinted.
 Before the next use, an edited copy is written back to the shard, and an edited shard has the unit
-gathered again. An edit may reach one rank's shard only, so where the ranks are about to
-communicate anyway they first agree on that. Elsewhere a rank that sees no edit stays local.
+gathered again.
+
+An edit through ``.data`` may reach one rank's shard only. So before a pass that will probably
+gather anyway, the ranks agree on whether any saw one. They do so on the store, and a rank that saw
+none waits only briefly, because the guess may be wrong and no other rank may be coming.
 """
 
 from __future__ import annotations
@@ -11,28 +14,22 @@ from __future__ import annotations
 import functools
 import warnings
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..core import rank_check
 from ..core.compile import is_compiling, traced
 from ..core.fingerprint import Fingerprint
-from ..core.meeting import absence_error, attend, meet, timeout_for
+from ..core.meeting import attend, meet, timeout_for
 from ..core.passes import WATCHERS, reference_to_graph
 from ..core.registry import UNITS
 from ..core.tensors import expects_backward, in_backward
 from ..core.unit import Unit
-from ..patching.activation import ACTIVATION
 from ..patching.patcher import Function, Patcher
 
-Agreement = Callable[[Any, torch.device, bool], bool]
-"""Called on each rank of a group with whether it saw an edit. Returns whether any did."""
-
+_GRACE_SECONDS = 2.0
 _shard_of: Any = WeakIdKeyDictionary()
 """For each gathered parameter that a user may have got hold of."""
 
@@ -41,9 +38,8 @@ class _Stamp:
     """What a unit's weights were when a pass left them gathered."""
 
     def __init__(self, unit: Unit) -> None:
-        self.is_forward_only = True
-        """Whether that pass could not train. Unlike its output, this is the same on all ranks."""
-        self.graph: Any = None
+        self.graphs: list[weakref.ref[Any]] = []
+        """Those of the passes that may yet get a backward."""
         self.was_stepped = False
         self._marks = unit.edit_marks()
         self._holds_tensors = unit.call_before_freeing(_before_freeing)
@@ -53,6 +49,9 @@ class _Stamp:
             self._shards.let_go()
             self._copies.let_go()
 
+    def awaits_backward(self) -> bool:
+        return any(graph() is not None for graph in self.graphs)
+
     def is_stale(self, unit: Unit) -> bool:
         """Write edits of the copy back, and return whether the shards have been edited."""
         shards, in_copies = (None, None) if self._holds_tensors else _tensors(unit)
@@ -61,7 +60,7 @@ class _Stamp:
         if edited_copies:
             _write_back(unit, edited_copies, edited_shards)
             renewed = unit.tree.kept[unit] = _Stamp(unit)
-            renewed.is_forward_only, renewed.was_stepped = self.is_forward_only, is_stale
+            renewed.graphs, renewed.was_stepped = self.graphs, is_stale
         return is_stale
 
 
@@ -103,6 +102,8 @@ class _Freshness:
         self._patcher = patcher
         self._has_freed: weakref.WeakKeyDictionary[Unit, bool] = weakref.WeakKeyDictionary()
         """By entry unit, for its last forward. If so, the next will have to gather."""
+        self._called_alone: weakref.WeakSet[Unit] = weakref.WeakSet()
+        """The units for whose last call no other rank came, so that the next need not wait."""
         self._unseen_steps: weakref.WeakValueDictionary[int, _Stamp] | None = None
 
     def before_forward(self, entry: Unit) -> None:
@@ -110,19 +111,18 @@ class _Freshness:
             gathers = self._has_freed.get(entry)
             if gathers is None:
                 gathers = _will_gather(entry.subtree())
-            # A training step gains no collective, and an evaluation loop no trips to the store.
-            agree = _agree_on_the_store if torch.is_grad_enabled() else _agree_in_a_collective
-            is_joint = (gathers or entry.must_gather()) and _is_forward_only(kept)
-            _refresh(kept, agree if is_joint else None, entry, "a forward")
+            _refresh(kept, gathers or entry.must_gather(), "a forward of {}", entry)
 
     def after_forward(self, entry: Unit, output: Any, has_freed: bool) -> None:
         self._has_freed[entry] = has_freed
+        self._called_alone.discard(entry)
         self._stamp(entry.keeping_copies(entry.subtree()), entry.subtree(), output)
 
     def before_call(self, units: list[Unit]) -> None:
         if kept := _kept_among(units):
-            is_joint = _will_gather(units) and _is_forward_only(kept)
-            _refresh(kept, _agree_on_the_store if is_joint else None, units[0], "a call")
+            gathers = units[0] not in self._called_alone and _will_gather(units)
+            if not _refresh(kept, gathers, "a call in {}", units[0]):
+                self._called_alone.add(units[0])
 
     def after_call(self, units: list[Unit], output: Any) -> None:
         idle = [unit for unit in units if unit.is_idle() and unit.keeping_copies([unit])]
@@ -130,28 +130,26 @@ class _Freshness:
 
     def before_reading(self, units: list[Unit], purpose: str) -> None:
         if kept := _kept_among(units):
-            is_joint = any(unit.must_gather() for unit in units)
-            _refresh(kept, _agree_in_a_collective if is_joint else None, units[0], purpose)
+            _refresh(kept, any(unit.must_gather() for unit in units), purpose + " of {}", units[0])
 
     def after_reading(self, unit: Unit) -> None:
         old = unit.tree.kept.pop(unit, None)
-        if unit.keeping_copies([unit]):
-            stamp = self._new_stamp(unit)
-            stamp.is_forward_only = old is None or old.is_forward_only
+        if old is not None and unit.keeping_copies([unit]):
+            self._new_stamp(unit).graphs = old.graphs
         _shard_of.update(unit.gathered_parameters())
 
     def _stamp(self, keeping: list[Unit], ran: list[Unit], output: Any) -> None:
         if not keeping:
             return
-        trains = torch.is_grad_enabled() and any(
-            param.requires_grad for unit in ran for param in unit.parameters()
-        )
         show_shards = functools.partial(_show_shards, list(map(weakref.ref, keeping)))
         graph = reference_to_graph(output, show_shards)
+        may_hide_a_graph = expects_backward(output) and any(
+            param.requires_grad for unit in ran for param in unit.parameters()
+        )
         for unit in keeping:
             stamp = unit.tree.kept.get(unit) or self._new_stamp(unit)
-            stamp.is_forward_only, stamp.graph = not trains, graph
-            if not expects_backward(output):
+            stamp.graphs = [each for each in (*stamp.graphs, graph) if each and each() is not None]
+            if not stamp.graphs and not may_hide_a_graph:
                 unit.show_shards()
 
     def _new_stamp(self, unit: Unit) -> _Stamp:
@@ -189,10 +187,6 @@ def _kept_among(units: list[Unit]) -> list[Unit]:
     return kept
 
 
-def _is_forward_only(kept: list[Unit]) -> bool:
-    return any(unit.tree.kept[unit].is_forward_only for unit in kept)
-
-
 def _will_gather(units: list[Unit]) -> bool:
     """The first unit runs for certain. Of the others, one that keeps its weights may not."""
     return units[0].must_gather() or any(
@@ -204,46 +198,32 @@ def _show_shards(units: list[weakref.ref[Unit]], _graph: object) -> None:
     """The forward's output is gone, so no backward will come."""
     for unit in filter(None, (each() for each in units)):
         is_between_passes = unit.tree.forward is None and unit.is_idle() and not unit.is_watched
-        if is_between_passes and not in_backward() and unit.keeping_copies([unit]):
+        stamp = unit.tree.kept.get(unit) if is_between_passes and not in_backward() else None
+        if stamp is not None and not stamp.awaits_backward() and unit.keeping_copies([unit]):
             unit.show_shards()
 
 
-def _refresh(kept: list[Unit], agree: Agreement | None, first: Unit, purpose: str) -> None:
-    is_stale = any([unit.tree.kept[unit].is_stale(unit) for unit in kept])  # noqa: C419 (each writes back)
-    if agree is not None or is_stale:
-        layouts = [layout for unit in kept for layout in unit.layouts()]
-        groups, device = list(dict.fromkeys(each.groups[0] for each in layouts)), layouts[0].device
-        if agree is None:
-            caller = f"After an edit of its weights, {purpose} of {first.path}"
-            meet(groups, device, f"edited/{first.path}", caller, "stale_weights")
-        else:
-            if ACTIVATION.is_working("fsdp1_rank_check") or ACTIVATION.is_working(
-                "fsdp2_rank_check"
-            ):
-                rank_check.compare(first, f"starting {purpose} of {{}}", groups)
-            for group in groups:
-                is_stale = agree(group, device, is_stale)
+def _refresh(kept: list[Unit], gathers: bool, purpose: str, first: Unit) -> bool:
+    """Free ``kept`` if any is stale. Returns False if this rank waited for the others in vain."""
     for unit in kept:
         unit.show_copies()
+    # While a backward is due, this is a second forward of one training step, which must not wait.
+    agrees = gathers and not all(unit.tree.kept[unit].awaits_backward() for unit in kept)
+    stale = [unit for unit in kept if unit.tree.kept[unit].is_stale(unit)]
+    is_stale, all_came = bool(stale), True
+    layouts = [layout for unit in kept for layout in unit.layouts()] if agrees or is_stale else []
+    for group in dict.fromkeys(layout.groups[0] for layout in layouts):
+        topic, timeout = f"edited/{kept[0].path}", timeout_for(group, layouts[0].device)
         if is_stale:
-            unit.tree.kept.pop(unit, None)
-            unit.release()
-
-
-def _agree_in_a_collective(group: Any, device: torch.device, is_stale: bool) -> bool:
-    anyone = torch.tensor([int(is_stale)], device=device)
-    dist.all_reduce(anyone, dist.ReduceOp.MAX, group=group)
-    return is_stale or bool(anyone.item())
-
-
-def _agree_on_the_store(group: Any, device: torch.device, is_stale: bool) -> bool:
-    timeout = timeout_for(group, device)
-    missing, notes = attend(group, "edited", timeout, need=None, note="edited" * is_stale)
-    if missing and is_stale:
-        caller = "A pass after an edit of the weights"
-        raise absence_error(caller, missing, timeout, "stale_weights")
-    # With no edit here, a missing rank is no fault of ours: go on as stock torch would.
-    return is_stale or (not missing and any(notes.values()))
+            caller = f"After an edit of the weights, {purpose.format(first.path)}"
+            meet([group], layouts[0].device, topic, caller, "stale_weights", flag=True)
+        else:
+            missing, _, is_stale = attend(group, topic, min(timeout, _GRACE_SECONDS), need=None)
+            all_came &= not missing
+    for unit in kept if is_stale else ():
+        unit.tree.kept.pop(unit, None)
+        unit.release()
+    return all_came
 
 
 def install(patcher: Patcher) -> None:

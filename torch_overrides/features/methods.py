@@ -114,6 +114,6 @@ def _can_gather_for(unit: Unit, module: nn.Module) -> bool:
 
 def _run_generate(module: nn.Module, work: Work, tensors: list[Any]) -> Any:
     unit = UNITS.around(module)
-    if unit is None or not _can_gather_for(unit, module):
+    if unit is None or not UNITS.owners(module):
         return work(tensors)  # it has been cut out of the model
     return unit.run(unit.run_gathered, module, work, tensors, Caller("{}.generate()", "generate"))

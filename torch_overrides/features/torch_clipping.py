@@ -78,6 +78,10 @@ def _clip_parameters(
 ) -> torch.Tensor | None:
     """Return None if torch's own function is the one to use."""
     owners = _OWNERS.positions(params)
+    if not params:  # a list of those with gradients may be empty on this rank alone
+        owners = {unit: {0} for unit in UNITS.all() if unit.has_gradients_elsewhere_only()}
+    if any(unit in unit.tree.unsynced for unit in owners):
+        return None  # no_sync has left each rank whole gradients of its own
     # A summoned unit's gradients are whole, and a running one's are not final.
     sharded = [
         unit
@@ -97,6 +101,8 @@ def _clip_parameters(
     else:
         return None
     meet(layout.groups, layout.device, "clip_grad_norm_", "clip_grad_norm_", "clip_grad_norm")
+    for unit in owners:
+        unit.has_unclipped_gradients = False
     owned = {id(param) for unit in owners for param in unit.parameters()}
     pieces = itertools.chain(
         *(unit.gradient_pieces(sorted(positions)) for unit, positions in owners.items()),

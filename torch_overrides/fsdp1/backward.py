@@ -33,6 +33,7 @@ def install(patcher: Patcher) -> None:
         "_unshard",
         _gather_after_reducing,
         takes=["state", "handle", "unshard_stream", "pre_unshard_stream"],
+        rebind_in="torch.",
     )
     require(_runtime_utils, "_reset_flat_param_grad_info_if_needed", takes=["handles"])
     patcher.wrap(
@@ -179,6 +180,7 @@ def _finalise(tree: Tree) -> None:
         ):
             _reduce_now(unit)
         has_gradient = handle._training_state is HandleTrainingState.BACKWARD_POST
+        unit.has_unclipped_gradients = has_gradient
         if has_gradient and not unit.fsdp._sync_gradients:
             tree.unsynced[unit] = None
     # Under CPU offload, torch gives each unit the last gradient that it ever offloaded.
@@ -188,8 +190,16 @@ def _finalise(tree: Tree) -> None:
         if handle._offload_params and not handle.flat_param._post_backward_called
         if handle._training_state is not HandleTrainingState.BACKWARD_PRE
     ]
+    # Torch takes an unsharded unit for idle, although a prefetch has left views on its modules.
+    prefetched = [
+        unit
+        for unit in reached
+        if (each := unit.fsdp._handle) and each._prefetched and not each.uses_sharded_strategy
+    ]
     with lead.acting_as_root(list(reached)):
         _runtime_utils._post_backward_final_callback(lead.fsdp, lead.fsdp)
+    for unit in prefetched:
+        unit.make_idle(free=False)
     for flat_param, gradient in not_reduced:
         flat_param.grad = gradient
     tree.in_backward = {}

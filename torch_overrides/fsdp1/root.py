@@ -112,7 +112,8 @@ def _keep_storage(original: Function) -> Function:
 
     def init_flat_param_attributes(self: Any) -> None:
         if not storage_is_current(self):
-            with torch.inference_mode(False):  # the buffers outlive whatever touched the unit first
+            # The buffers outlive whatever touched the unit first, so they follow the parameter.
+            with torch.inference_mode(self.flat_param.is_inference()):
                 original(self)
                 if self._offload_params:  # the shard is now a pinned copy, which edits must reach
                     self._use_sharded_flat_param()

@@ -16,7 +16,14 @@ from torch.distributed.fsdp._common_utils import HandleTrainingState, TrainingSt
 from ..core.meeting import meet
 from ..core.passes import Footprint, Role
 from ..core.registry import UNITS
-from ..core.tensors import expects_backward, in_backward, split_off_tensors, tensors_in
+from ..core.tensors import (
+    expects_backward,
+    in_backward,
+    is_dtensor,
+    split_off_tensors,
+    tensors_in,
+    version_of,
+)
 from ..core.unit import GradientPiece, KeptCopy, Layout, NotReduced, StandIn, Unit, Weight, Work
 from ..patching.patcher import lend
 from .handles import (
@@ -129,9 +136,13 @@ class Fsdp1Unit(Unit):
         return {name.lstrip("_"): getattr(self.fsdp, name) for name in names}
 
     def still_owns(self, weight: Weight) -> bool:
-        current = weight.holder._parameters.get(weight.name)
-        is_foreign = isinstance(current, nn.Parameter) and not hasattr(current, "_fsdp_flattened")
-        return not is_foreign or self.is_summoned()
+        holder, name = weight.holder, weight.name
+        current = holder.__dict__.get(name, holder._parameters.get(name))
+        if current is None or self.is_summoned() or is_dtensor(current):
+            return True
+        if isinstance(current, nn.Parameter):
+            return hasattr(current, "_fsdp_flattened")
+        return current._base is self.fsdp._handle.flat_param or not current.untyped_storage().size()
 
     def is_in_forward(self) -> bool:
         handle = self.fsdp._handle  # None while inference runs inside a summon
@@ -291,13 +302,17 @@ class Fsdp1Unit(Unit):
         storage = self.fsdp._handle.flat_param.untyped_storage()._cdata
         # The second is for `p.data = new`, which torch copies into the shard only when it gathers.
         return [
-            (param._version, param.numel() > 0 and param.untyped_storage()._cdata != storage)
+            (version_of(param), param.numel() > 0 and param.untyped_storage()._cdata != storage)
             for param in self.parameters()
         ]
 
     def show_shards(self) -> None:
         if self.fsdp._handle._skipped_use_sharded_views:
             self.make_idle(free=False)
+
+    def has_gradients_elsewhere_only(self) -> bool:
+        trainable = [param for param in self.parameters() if param.requires_grad]
+        return self.has_unclipped_gradients and not any(param.numel() for param in trainable)
 
     def may_miss_a_step(self) -> bool:
         flat_param = self.fsdp._handle.flat_param

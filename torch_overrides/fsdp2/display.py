@@ -11,18 +11,19 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from .groups import Group
 
 
 class Display:
     def __init__(self, groups: Callable[[], list[Group]]) -> None:
         self._groups = groups
-        self._hidden: list[tuple[Any, str, Any, Any]] = []
         self._trainable: list[bool] = []
         """What the copies' ``requires_grad`` was, to tell which side a change came from."""
 
     def call_before_freeing(self, callback: Callable[[], None]) -> None:
-        self._trainable = [copy.requires_grad for copy, _ in self._pairs()]
+        self._trainable = [param._unsharded_param.requires_grad for param in self._whole_params()]
         for group in self._groups():
             # On the instance, so that a unit that keeps nothing pays nothing.
             for name in ("_to_sharded", "_to_sharded_post_forward"):
@@ -41,33 +42,63 @@ class Display:
                 group.__dict__.pop(name, None)
 
     def show_shards(self) -> None:
-        for param in (param for group in self._groups() for param in group.fsdp_params):
-            info, shard = param._module_info, param.sharded_param
-            for holder, name in zip(
-                (info.module, *info.shared_modules), (info.param_name, *info.shared_param_names)
-            ):
-                if (copy := holder._parameters.get(name, shard)) is not shard:
-                    holder._parameters[name] = shard
-                    self._hidden.append((holder, name, copy, shard))
-                    if copy is param.__dict__.get("_unsharded_param"):  # else on a smaller mesh
-                        holder.__dict__[name] = copy
+        for holder, name, param in self._places():
+            copy = holder._parameters.get(name)
+            if copy is not None and copy is _gathered(param):
+                holder._parameters[name] = param.sharded_param
+                if param.sharded_state._name_ == "UNSHARDED":  # else it is on a smaller mesh
+                    holder.__dict__[name] = copy
+                    holder.__dict__["__getstate__"] = functools.partial(_state_with_copies, holder)
 
     def show_copies(self) -> None:
-        for holder, name, copy, shard in self._hidden:
-            if holder.__dict__.get(name) is copy:
+        for holder, name, param in self._places():
+            holder.__dict__.pop("__getstate__", None)
+            if holder.__dict__.get(name) is _gathered(param):
                 del holder.__dict__[name]
-            if holder._parameters.get(name) is shard:  # else the user has replaced it
-                holder._parameters[name] = copy
-        self._hidden = []
-        for at, (was, (copy, shard)) in enumerate(zip(self._trainable, self._pairs())):
+            if holder._parameters.get(name) is param.sharded_param:  # else the user has replaced it
+                holder._parameters[name] = _gathered(param)
+        for at, (was_trainable, param) in enumerate(zip(self._trainable, self._whole_params())):
+            copy, shard = param._unsharded_param, param.sharded_param
             if copy.requires_grad != shard.requires_grad:
-                self._trainable[at] = not was
-                copy.requires_grad = shard.requires_grad = not was
+                copy.requires_grad = shard.requires_grad = self._trainable[at] = not was_trainable
+            if type(shard._local_tensor) is type(copy.data) is torch.Tensor:
+                _take_back_assignment(copy, param.all_gather_outputs[0])
 
-    def _pairs(self) -> list[tuple[Any, Any]]:
+    def _places(self) -> list[tuple[Any, str, Any]]:
         return [
-            (param._unsharded_param, param.sharded_param)
+            (holder, name, param)
             for group in self._groups()
-            if group.is_unsharded
+            if not group.is_sharded
             for param in group.fsdp_params
+            for info in [param._module_info]
+            for holder, name in zip(
+                (info.module, *info.shared_modules), (info.param_name, *info.shared_param_names)
+            )
         ]
+
+    def _whole_params(self) -> list[Any]:
+        return [
+            param for group in self._groups() if group.is_unsharded for param in group.fsdp_params
+        ]
+
+
+def _gathered(param: Any) -> Any:
+    is_whole = param.sharded_state._name_ == "UNSHARDED"
+    return param._unsharded_param if is_whole else param._sharded_post_forward_param
+
+
+def _take_back_assignment(copy: torch.Tensor, buffer: torch.Tensor) -> None:
+    """After ``copy.data = new``, put the new values where FSDP and the fingerprint look."""
+    if copy.data_ptr() != buffer.data_ptr() and copy.numel() > 0:
+        copy.data = buffer.data[: copy.numel()].view(copy.shape).copy_(copy.data)
+
+
+def _state_with_copies(holder: Any) -> dict[str, Any]:
+    """A deep copy or a pickle of the module gets whole weights, as on stock torch."""
+    kind: Any = type(holder)
+    state = {**kind.__getstate__(holder), "_parameters": holder._parameters.copy()}
+    state.pop("__getstate__", None)
+    state["_parameters"].update(
+        {name: state.pop(name) for name in holder._parameters if name in state}
+    )
+    return state

@@ -83,7 +83,7 @@ def _announce_unshard(original: Function) -> Function:
         for watcher in WATCHERS:
             watcher.before_reading([unit], "unshard()")
         unit.is_gathered_on_request, unit.was_gathered_by_us = True, False
-        unit.display.call_before_freeing(lambda: setattr(unit, "is_gathered_on_request", False))
+        unit.call_before_freeing(lambda _: None)
         unit.keep_buffers_writable()
         handle = original(self, *args, **kwargs)
         for watcher in WATCHERS:

@@ -21,6 +21,7 @@ from ..core.tensors import (
     on_device,
     sharded_over,
     tensors_in,
+    version_of,
 )
 from ..core.unit import GradientPiece, KeptCopy, Layout, NotReduced, StandIn, Unit, Weight, Work
 from ..patching.patcher import lend
@@ -238,7 +239,16 @@ class Fsdp2Unit(Unit):
         ):
             # As for a head that is called in chunks: that forward's backward reduces all at once.
             return work(tensors)
-        return self.run_gathered(work, tensors)
+        # Only a gradient for the weights makes its backward one of FSDP's, which frees them.
+        self._reduce_whenever_used()
+        output = work(tensors)
+        for tensor in (each for each in tensors_in(output) if each.grad_fn is not None):
+            tensor.register_hook(self._gather_if_freed)
+        return output
+
+    def _gather_if_freed(self, gradient: torch.Tensor) -> None:
+        if self.must_gather():
+            self.state._pre_backward(gradient)
 
     @contextlib.contextmanager
     def staying_gathered(self, why: str, **more: Any) -> Iterator[None]:
@@ -327,7 +337,6 @@ class Fsdp2Unit(Unit):
             for unit in units
             for group in unit.state.__dict__.get("_fsdp_param_groups") or groups_of(unit.state)
             if group._sharded_state._name_ != "SHARDED" or group._all_gather_result is not None
-            if not unit.is_gathered_on_request
         ]
         return list(dict.fromkeys(keeping))
 
@@ -342,7 +351,12 @@ class Fsdp2Unit(Unit):
 
     def kept_copies(self) -> list[KeptCopy]:
         return [
-            KeptCopy(shard.detach(), _place_in_copy(param, shard) if group.is_unsharded else None)
+            KeptCopy(
+                shard.detach(),
+                _place_in_copy(param, shard)
+                if group.is_unsharded and not self.is_gathered_on_request
+                else None,
+            )
             for group in groups_of(self.state)
             for param in group.fsdp_params
             # Only its version counter speaks for a tensor subclass.
@@ -351,16 +365,21 @@ class Fsdp2Unit(Unit):
         ]
 
     def edit_marks(self) -> list[Any]:
-        return [param.sharded_param._version for param in self._params()]
+        return [version_of(param.sharded_param) for param in self._params()]
 
     def show_shards(self) -> None:
-        self.display.show_shards()
+        if not self.is_gathered_on_request:
+            self.display.show_shards()
 
     def show_copies(self) -> None:
         self.display.show_copies()
 
     def call_before_freeing(self, callback: Callable[[Any], None]) -> bool:
-        self.display.call_before_freeing(functools.partial(callback, self))
+        def before_freeing() -> None:
+            callback(self)
+            self.is_gathered_on_request = False
+
+        self.display.call_before_freeing(before_freeing)
         return True
 
     @contextlib.contextmanager
