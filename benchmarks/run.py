@@ -214,7 +214,7 @@ BENCHMARKS = {
 }
 # Repeated on torch's fake process group, at this world size. One process that never waits is timed
 # more exactly, and its peak does not depend on when gloo's threads free their buffers.
-SIMULATED = {"step": 2, "save": 2, "generate": 2, "wrapping": 1024}
+SIMULATED = {"step": 2, "forward_only": 2, "save": 2, "generate": 2, "wrapping": 1024}
 
 
 def run_rank(rank: int, store: str, names: list[str], pairs: int) -> None:

@@ -138,7 +138,7 @@ class TestPartThatHoldsNoUnit(RankTest):
 
     def test_a_summoned_unit_does_not_make_the_call_collective(self):
         twins = Twins()
-        with FSDP.summon_full_params(twins.model.branch), self.our_warnings() as warned:
+        with FSDP.summon_full_params(twins.model.branch[0]), self.our_warnings() as warned:
             self.assertEqual(collectives_of(twins.model.branch.state_dict), [])
         self.assertEqual(len(warned), 1)
 

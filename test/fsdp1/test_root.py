@@ -317,6 +317,7 @@ class TestChangingTheTree(RankTest):
         twins.train()
         root = weakref.ref(twins.model)
         twins.model, twins.twin = twins.model.decoder, twins.twin.decoder
+        gc.collect()
         with twins.model.no_sync():  # until such a call, the modules inside keep their root alive
             twins.backward()
         self.assertIsNone(root())
