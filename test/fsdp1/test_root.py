@@ -1,6 +1,7 @@
 """Touching a part first never makes it the root."""
 
 import copy
+import gc
 import itertools
 import weakref
 
