@@ -1,5 +1,6 @@
 """The second oracle: wherever stock torch matches the twin, the overrides must do no worse."""
 
+import faulthandler
 import os
 
 import torch_overrides
@@ -29,6 +30,7 @@ def _worse(ours, stock):
 
 def become_stock():
     torch_overrides.revert()
+    faulthandler.disable()
     for stream in (1, 2):  # its faults print stack traces
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
 

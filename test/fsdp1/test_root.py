@@ -319,6 +319,7 @@ class TestChangingTheTree(RankTest):
         root = weakref.ref(twins.model)
         twins.model, twins.twin = twins.model.decoder, twins.twin.decoder
         gc.collect()
+        twins.model.check_is_root()  # where the first patch of the series notices
         with twins.model.no_sync():  # until such a call, the modules inside keep their root alive
             twins.backward()
         self.assertIsNone(root())
