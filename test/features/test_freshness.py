@@ -255,6 +255,7 @@ class TestWhatItCosts(RankTest):
             loss.backward()
         twins.assert_same()
 
+    @needs("gathers_in_inference_mode")
     @control
     @parametrize("api", apis())
     def test_a_model_that_is_built_in_inference_mode(self, api):

@@ -2,6 +2,7 @@
 
 import inspect
 
+import torch.distributed as dist
 from torch.distributed import fsdp
 
 from tools.series import BASE_RELEASE
@@ -27,6 +28,8 @@ FEATURES = {
     and hasattr(fsdp._fully_shard._fsdp_state.FSDPState, "_cast_forward_inputs"),
     "fsdp2_open_groups": _fully_shard is not None
     and hasattr(fsdp._fully_shard._fsdp_state.FSDPState, "_force_complete_incomplete_states"),
+    # In older releases, gloo writes the result on a thread that is not in inference mode.
+    "gathers_in_inference_mode": hasattr(dist, "all_gather_single"),
     "replicate": _fully_shard is not None
     and hasattr(fsdp._fully_shard._fsdp_state.FSDPState, "_get_state_for_module"),
     # Older releases pipeline on GPUs only.
