@@ -84,7 +84,7 @@ class TestCalls(RankTest):
         twins.train()
         self.assertEqual(kinds(lambda: twins.infer(through("decoder.mix"))), ["allgather"])
 
-    @parametrize("api", apis())
+    @parametrize("api", apis(fsdp1=[fault("must match the size of tensor b")]))
     def test_hooks_and_parametrizations_see_whole_weights(self, api):
         def make():
             net = Net()
@@ -113,7 +113,7 @@ class TestCalls(RankTest):
             twins.train(call)
             twins.train(lambda model, x: call(model, model(x).double()), steps=1)
 
-    @parametrize("api", apis())
+    @parametrize("api", apis(fsdp1=[fault("b must be 2D")]))
     def test_compiled(self, api):
         twins = Twins(api, **({"use_orig_params": True} if api == 1 else {}))
         graphs = []
@@ -129,7 +129,7 @@ class TestCalls(RankTest):
         twins.train(through("decoder.mix"))
         twins.train()
 
-    @parametrize("api", apis())
+    @parametrize("api", apis(fsdp2=[control]))
     def test_a_backward_for_each_chunk(self, api):
         twins = Twins(api)
         batches = twins.batches()
