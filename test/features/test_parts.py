@@ -14,9 +14,10 @@ from torch.testing._internal.common_utils import (
     run_tests,
 )
 
-from harness.case import RankTest, apis, control
+from harness.case import RankTest, apis, control, fault
 from harness.models import CONFIGS, Block, Net, part_of
 from harness.recording import collectives_of
+from harness.stock import FAULTS
 from harness.twins import Twins, assert_same_state
 from torch_overrides import get_part_state_dict, set_part_state_dict
 
@@ -90,6 +91,8 @@ class TestNamedParts(RankTest):
         log = collectives_of(lambda: get_part_state_dict(twins.model, "decoder.mix"))
         self.assertEqual([kind for kind, _ in log].count("allgather"), 1)
 
+    # On stock the mistaken rank raises alone, unless the other one meets a fault first.
+    @fault(f"no attribute 'brunch'|{FAULTS.pattern}")
     @parametrize("api", apis())
     def test_a_mistake_on_one_rank_raises_on_all_and_changes_nothing(self, api):
         twins = Twins(api)
