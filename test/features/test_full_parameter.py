@@ -9,7 +9,7 @@ from torch.testing._internal.common_utils import (
 )
 
 from harness.case import RankTest, apis, device, needs, standalone
-from harness.models import CONFIGS, Leaf, Net, low_precision, rootless, wide_net
+from harness.models import CONFIGS, Leaf, Net, low_precision, rootless, tied_net, wide_net
 from harness.twins import Twins
 from torch_overrides import get_full_parameter, no_sync
 
@@ -50,13 +50,8 @@ class TestFullParameter(RankTest):
 
     @parametrize("api", apis())
     def test_every_name_gives_a_plain_tensor_that_lasts(self, api):
-        def tied():
-            net = Net()
-            net.branch[1].weight = net.head.weight
-            return net
-
         for options in ({}, {"sharder": rootless}):
-            twins = Twins(api, tied, **options)
+            twins = Twins(api, tied_net, **options)
             wanted = dict(twins.twin.named_parameters(remove_duplicate=False))
             with torch.no_grad():
                 got = {name: get_full_parameter(twins.model, name) for name in wanted}

@@ -15,7 +15,7 @@ from torch.testing._internal.common_utils import (
 )
 
 from harness.case import RankTest, apis, control, fault
-from harness.models import CONFIGS, Block, Net, part_of
+from harness.models import CONFIGS, Block, part_of, tied_net
 from harness.recording import collectives_of
 from harness.stock import FAULTS
 from harness.twins import Twins, assert_same_state
@@ -73,13 +73,8 @@ class TestNamedParts(RankTest):
         )
 
     def test_tied_weights(self):
-        def tied():
-            net = Net()
-            net.branch[1].weight = net.head.weight
-            return net
-
         for orig in (False, True):
-            twins = Twins(net=tied, use_orig_params=orig)
+            twins = Twins(net=tied_net, use_orig_params=orig)
             twins.twin.branch[1].weight.data.add_(1)
             set_part_state_dict(twins.model, "branch.1", twins.twin.branch[1].state_dict())
             assert_same_state(

@@ -32,6 +32,7 @@ from harness.models import (
     low_precision,
     part_of,
     shard,
+    tied_net,
     wide_net,
     wrap,
     wrap_blocks,
@@ -183,13 +184,8 @@ class TestTouchingAPartFirst(RankTest):
             self.check(twins, save, "encoder")
 
     def test_tied_weights(self):
-        def tied():
-            net = Net()
-            net.branch[1].weight = net.head.weight
-            return net
-
         for orig in (False, True):
-            self.check(Twins(net=tied, use_orig_params=orig), load, "encoder")
+            self.check(Twins(net=tied_net, use_orig_params=orig), load, "encoder")
 
     def test_meta_device_init(self):
         def materialise(module):

@@ -115,6 +115,12 @@ def low_precision(api, dtype):
     return {"mp_policy": fsdp.MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float64)}
 
 
+def tied_net():
+    net = Net()
+    net.branch[1].weight = net.head.weight
+    return net
+
+
 def wide_net(api):
     """Makes float64 models, so that float32 is the low precision and comparisons stay tight."""
 

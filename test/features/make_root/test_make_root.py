@@ -27,6 +27,7 @@ from harness.models import (
     low_precision,
     part_of,
     rootless,
+    tied_net,
     wide_net,
     wrap,
     wrap_blocks,
@@ -95,8 +96,7 @@ class TestMakeRoot(RankTest):
     @parametrize("api", apis())
     def test_frozen_unused_and_tied_parameters(self, api):
         def make():
-            net = Net()
-            net.branch[1].weight = net.head.weight
+            net = tied_net()
             net.head.bias.requires_grad_(False)
             net.spare = nn.Linear(2, 2)
             return net
