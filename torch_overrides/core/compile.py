@@ -43,4 +43,5 @@ def _skip_wrappers(dynamo: ModuleType) -> None:
     for path in package.glob("*/**/[!_]*.py"):
         name = ".".join(path.relative_to(package.parent).with_suffix("").parts)
         if name not in _traced_modules:
-            rules.add(name)
+            rules.SKIP_DIRS.append(path.as_posix())
+    rules._recompile_re()  # once: rules.add() would do it for each file, which takes a second
