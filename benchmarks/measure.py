@@ -119,11 +119,11 @@ def peak_bytes(setup: Setup) -> int:
     return max(itertools.accumulate(sizes), default=0)
 
 
-def report(title: str, target: str, result: str) -> None:
+def report(title: str, baseline: str, result: str) -> None:
     if dist.get_backend() == "fake":
         title += f" (simulated, {dist.get_world_size():,} ranks)"
     if dist.get_rank() == 0:
-        print(f"| {title} | {target} | {result} |", flush=True)
+        print(f"| {title} | {baseline} | {result} |", flush=True)
 
 
 def ratio(ours: float, baseline: float, unit: str = "") -> str:

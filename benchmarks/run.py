@@ -43,14 +43,14 @@ def step(pairs: int) -> None:
     for api in APIS:
         action = training_step(shard(Gpt(), api), tokens())
         ours, stock = warmed(action), warmed(action, active=False)
-        report(f"FSDP{api} GPT step, time", "1.01x stock", time_ratio(ours, stock, 10 * pairs))
+        report(f"FSDP{api} GPT step, time", "stock", time_ratio(ours, stock, 10 * pairs))
         if dist.get_backend() == "fake":
             peaks = ratio(peak_bytes(ours), peak_bytes(stock), "MiB")
-            report(f"FSDP{api} GPT step, peak memory", "the same", peaks)
+            report(f"FSDP{api} GPT step, peak memory", "stock", peaks)
         else:
             our_log, log = collectives(ours), collectives(stock)
             same = "the same" if our_log == log else f"DIFFERENT: {len(our_log)} against"
-            report(f"FSDP{api} GPT step, collectives", "the same", f"{same} {len(log)}")
+            report(f"FSDP{api} GPT step, collectives", "stock", f"{same} {len(log)}")
 
 
 def forward_only(pairs: int) -> None:
@@ -61,7 +61,7 @@ def forward_only(pairs: int) -> None:
             action = torch.no_grad()(functools.partial(model, batch))
             result = time_ratio(warmed(action), warmed(action, active=False), 5 * pairs, repeats=2)
             kept = "every unit" if keep else "the root"
-            report(f"FSDP{api} forward with {kept} kept gathered", "1.05x stock", result)
+            report(f"FSDP{api} forward with {kept} kept gathered", "stock", result)
 
 
 def optimizers(pairs: int) -> None:
@@ -77,7 +77,7 @@ def optimizers(pairs: int) -> None:
             steps = [torch.optim.SGD(each, lr=1e-3).step for each in params]
             action = functools.partial(_call_all, steps)
             result = time_ratio(warmed(action), warmed(action, active=False), pairs, repeats)
-            report(f"FSDP{api}, 500 units: {title}", "1.2x stock", result)
+            report(f"FSDP{api}, 500 units: {title}", "stock", result)
 
 
 def _call_all(actions: list[Any]) -> None:
@@ -91,7 +91,7 @@ def calls(_pairs: int) -> None:
         counts = [python_calls(warmed(action, active)) for active in (True, False)]
         report(
             f"FSDP{api} step of 32 tiny units, Python calls",
-            "1.02x stock",
+            "stock",
             ratio(counts[0], counts[1], "calls"),
         )
 
@@ -107,12 +107,12 @@ def save(pairs: int) -> None:
     )
     if dist.get_backend() != "fake":
         result = time_ratio(filtered, part, pairs)
-        report("Gather all and filter, against saving 1 block of 32", "at least 15x", result)
+        report("Gather all 32 blocks and filter", "saving 1 block", result)
         return
     block_bytes = 4 * sum(param.numel() for param in Gpt(blocks=1).blocks.parameters())
     for title, setup in (("Saving 1 block", part), ("Gather all and filter", filtered)):
         peak = ratio(peak_bytes(setup), block_bytes, "MiB")
-        report(f"{title}, peak memory", "against the block's size", peak)
+        report(f"{title}, peak memory", "the block's size", peak)
 
 
 def wrapping(pairs: int) -> None:
@@ -128,14 +128,14 @@ def wrapping(pairs: int) -> None:
     for api in APIS:
         for units, count in ((100, pairs), (1000, max(2, pairs // 4))):
             result = time_ratio(prepare(api, units, True), prepare(api, units, False), count)
-            report(f"FSDP{api} wrap and touch {units:,} units", "1.1x stock", result)
+            report(f"FSDP{api} wrap and touch {units:,} units", "stock", result)
         small, large = (
             statistics.median(seconds(prepare(api, units, True), 1) / units for _ in range(3))
             for units in (100, 1000)
         )
         report(
-            f"FSDP{api} time per unit, 1,000 against 100",
-            "1x (linear)",
+            f"FSDP{api} time per unit, 1,000 units",
+            "100 units",
             f"{large / small:.2f}x",
         )
 
@@ -158,14 +158,12 @@ def made_root(pairs: int) -> None:
     for api in APIS:
         made, real = torch_overrides.make_root(shard(Gpt(), api, root=False)), shard(Gpt(), api)
         ours, baseline = (warmed(training_step(model, tokens())) for model in (made, real))
-        report(
-            f"FSDP{api} make_root step", "1.05x a real root", time_ratio(ours, baseline, 5 * pairs)
-        )
+        report(f"FSDP{api} make_root step", "a real root", time_ratio(ours, baseline, 5 * pairs))
         stock = shard(Gpt(), api, root=False)
         peaks = [_most_blocks_gathered(model) for model in (made, stock)]
         report(
             f"FSDP{api} make_root, peak of gathered blocks",
-            "against no root",
+            "no root",
             ratio(peaks[0], peaks[1], "blocks"),
         )
 
@@ -176,7 +174,7 @@ def made_root(pairs: int) -> None:
         warmed(training_step(model, tokens())) for model in (torch_overrides.make_root(made), ddp)
     )
     result = time_ratio(ours, baseline, 5 * pairs)
-    report("make_root step, every weight replicated", "1.05x DDP", result)
+    report("make_root step, every weight replicated", "DDP", result)
 
 
 def _most_blocks_gathered(model: Any) -> int:
@@ -202,10 +200,10 @@ def generate(pairs: int) -> None:
             model.generate(prompt)
 
     ours, workaround = warmed(lambda: model.generate(prompt)), warmed(with_summon, active=False)
-    report("generate(), time", "1x the summon workaround", time_ratio(ours, workaround, 5 * pairs))
+    report("generate(), time", "the summon workaround", time_ratio(ours, workaround, 5 * pairs))
     if dist.get_backend() == "fake":
         peaks = ratio(peak_bytes(ours), peak_bytes(workaround), "MiB")
-        report("generate(), peak memory", "1x the summon workaround", peaks)
+        report("generate(), peak memory", "the summon workaround", peaks)
 
 
 BENCHMARKS = {
@@ -225,7 +223,7 @@ def run_rank(rank: int, store: str, names: list[str], pairs: int) -> None:
         torch.cuda.set_device(rank)
     backend, timeout = "nccl" if on_gpus else "gloo", datetime.timedelta(minutes=5)
     dist.init_process_group(backend, f"file://{store}", timeout, world_size=2, rank=rank)
-    report(f"torch {torch.__version__}, 2 ranks, {backend}", "target", "result")
+    report(f"torch {torch.__version__}, 2 ranks, {backend}", "against", "result")
     for name in names:
         BENCHMARKS[name](pairs)
     dist.destroy_process_group()

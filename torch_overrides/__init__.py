@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from .features.no_sync import no_sync
     from .features.parts import get_part_state_dict, set_part_state_dict
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "OverrideStatus",
     "apply",

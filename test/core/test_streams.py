@@ -49,11 +49,28 @@ def write_inside_forward(api):
     Twins(api, Momentum, rootless).train()
 
 
-def reopen_a_unit():
+def reopen_a_unit(**options):
     def call(model, x):
         return checkpoint(model.decoder, x.requires_grad_(), use_reentrant=True) + model(x)
 
-    Twins(use_orig_params=True).train(call)
+    Twins(**options).train(call)
+
+
+def infer_before_the_step():
+    net = Net()
+    net.head.bias.requires_grad_(False)
+    twins = Twins(net=lambda: net, use_orig_params=True)
+    twins.backward()
+    twins.infer()
+    twins.step()
+
+
+def prefetch_for_another_backward():
+    twins = Twins(2)
+    twins.train(steps=1)
+    first, second = (twins.losses(through(name))[0] for name in ("encoder", "decoder"))
+    second.backward()
+    first.backward()
 
 
 def infer_in_a_summon():
@@ -91,10 +108,15 @@ def adopt_while_reducing():
 
 # For each file of ours that orders streams, the programs that race without one of its calls.
 RACY = {
-    "fsdp1/backward.py": [reopen_a_unit],
+    "fsdp1/backward.py": [
+        lambda: reopen_a_unit(use_orig_params=True),
+        lambda: reopen_a_unit(sharding_strategy=ShardingStrategy.NO_SHARD),
+        infer_before_the_step,
+    ],
     "fsdp1/forward.py": [keep_an_unused_prefetch],
     "fsdp1/stand_in.py": [lambda: write_inside_forward(1)],
     "fsdp1/summon.py": [infer_in_a_summon],
+    "fsdp2/backward.py": [prefetch_for_another_backward],
     "fsdp2/groups.py": [drop_a_stale_prefetch, adopt_while_reducing],
     "fsdp2/stand_in.py": [lambda: write_inside_forward(2)],
 }

@@ -113,6 +113,7 @@ class TestCalls(RankTest):
             twins.train(call)
             twins.train(lambda model, x: call(model, model(x).double()), steps=1)
 
+    @needs("compile")
     @parametrize("api", apis(fsdp1=[fault("b must be 2D")]))
     def test_compiled(self, api):
         twins = Twins(api, **({"use_orig_params": True} if api == 1 else {}))

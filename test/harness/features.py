@@ -7,7 +7,7 @@ from torch.distributed import fsdp
 
 from tools.series import BASE_RELEASE
 
-from . import DEVICE_TYPE
+from . import CHECKS_STREAMS, DEVICE_TYPE
 from .case import common_fsdp
 from .vendor import VERSION
 
@@ -37,5 +37,7 @@ FEATURES = {
     # Older harnesses move their models to CUDA unconditionally.
     "parity_on_cpu": 'DEVICE_TYPE = "cpu"' in inspect.getsource(common_fsdp)
     or DEVICE_TYPE == "cuda",
+    # Dynamo compiles nothing under a dispatch mode, which the stream checker is.
+    "compile": not CHECKS_STREAMS,
     "simulated_streams": DEVICE_TYPE == "cpu",
 }

@@ -29,9 +29,6 @@ from torch_overrides.core import streams as our_streams
 
 PACKAGE = os.path.dirname(torch_overrides.__file__)
 
-# Races that stock torch has too: words that both uses' descriptions hold, and the reason.
-STOCKS_RACES = {}
-
 
 class Use(NamedTuple):
     stream: "Stream"
@@ -180,11 +177,7 @@ class Checker(TorchDispatchMode):
         return (frame.f_code.co_filename, frame.f_lineno) == self._removed
 
     def assert_no_race(self):
-        found = [
-            f"{first}\n  races with {second}"
-            for first, second in self.races
-            if not any(one in first and other in second for one, other in STOCKS_RACES)
-        ]
+        found = [f"{first}\n  races with {second}" for first, second in self.races]
         assert not found, "\n".join(["On a GPU:", *found[:3]])
 
 

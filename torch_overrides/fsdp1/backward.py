@@ -95,19 +95,22 @@ def _join_the_backward(original: Function) -> Function:
 
 
 def _gather_after_reducing(original: Function) -> Function:
-    """A second gather in one backward copies gradients that the first reduction is writing."""
+    """Stock torch lets a gather, or what follows it, write a gradient that is still in use."""
 
     def _unshard(state: Any, handle: Any, unshard_stream: Any, pre_unshard_stream: Any) -> None:
-        if not (handle and handle._use_orig_params and handle.flat_param._post_backward_called):
+        if not handle or (handle.uses_sharded_strategy and not handle._use_orig_params):
             return original(state, handle, unshard_stream, pre_unshard_stream)
-        others = (
-            state._device_handle.current_stream(),
-            state._post_backward_stream,
-            state._all_reduce_stream,
-        )
-        order_streams(first=others, then=[pre_unshard_stream])
+        # A second gather in one backward: the first reduction may still be writing.
+        is_reducing = handle.flat_param._post_backward_called
+        # Torch zeroes the gradients of frozen and cleared parameters, and nothing waits for that.
+        may_zero = handle.flat_param.grad is not None and not handle._offload_params
+        if not (is_reducing or may_zero):
+            return original(state, handle, unshard_stream, pre_unshard_stream)
+        compute = state._device_handle.current_stream()
+        users = (compute, state._post_backward_stream, state._all_reduce_stream)
+        order_streams(first=users if is_reducing else (), then=[pre_unshard_stream])
         original(state, handle, unshard_stream, pre_unshard_stream)
-        order_streams(first=[pre_unshard_stream], then=others)
+        order_streams(first=[pre_unshard_stream], then=users)
 
     return _unshard
 

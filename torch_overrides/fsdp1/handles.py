@@ -41,3 +41,9 @@ def reshards_after_forward(handle: Handle) -> bool:
 
 def handles_of(units: list[Any]) -> list[Handle]:
     return [unit.fsdp._handle for unit in units if unit.fsdp._handle is not None]
+
+
+def forget_order(handles: list[Handle]) -> None:
+    """Drop the handles' places in an execution order that has been replaced."""
+    for handle in handles:
+        handle._pre_forward_order_index = handle._post_forward_index = None

@@ -13,8 +13,8 @@ from ..core.passes import Role, Tree
 from ..core.registry import UNITS
 from ..core.tensors import in_backward
 from ..patching.patcher import Function, Patcher, require
-from . import root_only_calls
-from .handles import handles_of, storage_is_current
+from . import root_only_calls, series
+from .handles import forget_order, handles_of, storage_is_current
 from .unit import UNIT, Fsdp1Unit, unit_of
 
 
@@ -47,6 +47,7 @@ def install(patcher: Patcher) -> None:
     if hasattr(_unshard_param_utils, "_get_fsdp_root_states_with_modules"):
         patcher.wrap(_unshard_param_utils, "_get_fsdp_root_states_with_modules", _summon_parts_too)
     root_only_calls.install(patcher)
+    series.install(patcher)
     for unit in UNITS.all(Fsdp1Unit):
         _take_over(unit)
     patcher.on_revert(_hand_back)
@@ -90,8 +91,7 @@ def _adopt_inner_units(original: Function) -> Function:
         if len(root_state._exec_order_data.all_handles) != len(handles):  # its init() appends
             _renew_exec_order(root_state)
             root_state._exec_order_data.init(root_state, root_module, root_state.process_group)
-        for handle in handles:
-            handle._pre_forward_order_index = handle._post_forward_index = None
+        forget_order(handles)
         for unit in units[1:]:
             unit.take_role(Role.MEMBER)
         try:
@@ -198,5 +198,4 @@ def _hand_back() -> None:
         if unit.fsdp._is_root is False and not any(up.fsdp._is_root for up in unit.ancestors()):
             unit.take_role(unit.role, is_initialised=False)
             _renew_exec_order(unit.fsdp)
-            for handle in handles_of([unit]):
-                handle._pre_forward_order_index = handle._post_forward_index = None
+            forget_order(handles_of([unit]))

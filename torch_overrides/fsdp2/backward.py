@@ -6,8 +6,9 @@ from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 
 from ..core.passes import WATCHERS, Role
 from ..core.registry import UNITS
+from ..core.streams import order_streams
 from ..patching.patcher import Function, Patcher
-from .groups import IDLE, POST_BACKWARD, PRE_BACKWARD, Group, State, groups_of
+from .groups import IDLE, POST_BACKWARD, PRE_BACKWARD, Group, State, gather_streams, groups_of
 from .unit import UNIT, Fsdp2Unit
 
 
@@ -36,7 +37,11 @@ def _finalise_every_unit(original: Function) -> Function:
                 not g.reduce_grads and g._training_state is not IDLE for g in groups_of(each.state)
             ):
                 unit.tree.unsynced[each] = None
+        unused_prefetches = [group for group in groups if group._all_gather_result is not None]
         original(self)
+        if unused_prefetches:  # torch has freed them, and the next gather may reuse the memory
+            compute = self._device_handle.current_stream()
+            order_streams(first=[compute], then=gather_streams(self._comm_ctx))
         if unit.tree.forward is not None and context.iter_forward_root is None:
             unit.tree.forward.end(backward_follows=True)
         unit.tree.awaiting.clear()

@@ -134,7 +134,7 @@ class Activation:
         if override.exists_if and not _exists(override.exists_if):
             return OverrideStatus("absent", f"this torch has no {override.exists_if}")
         if override.native_marker and _exists(override.native_marker):
-            return OverrideStatus("native", "this torch has the fix from the patch series")
+            return OverrideStatus("native", "this torch has the fix from the patches of 0.1")
         if off := self._turned_off(override):
             return off
         for need in override.needs:

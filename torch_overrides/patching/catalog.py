@@ -31,7 +31,10 @@ class Override:
     needs: tuple[str, ...] = ()
     """Overrides that must be working; either will do in "a or b"."""
     native_marker: str | None = None
-    """A name that exists in torch only if it has the same fix from ``patches/``."""
+    """A name that exists in torch only if it has this whole fix, from release 0.1's patches.
+
+    Today's patches are smaller than the overrides, which therefore stay active on top of them.
+    """
     exists_if: str | None = None
     """A name that torch lacks if it is too old to have the feature at all."""
     only_with: str | None = None
@@ -90,9 +93,9 @@ OVERRIDES = (
         wraps="_runtime_utils._lazy_init _runtime_utils._share_state_and_init_handle_attrs "
         "FlatParamHandle.init_flat_param_attributes FullyShardedDataParallel.no_sync "
         "FullyShardedDataParallel.clip_grad_norm_ FullyShardedDataParallel.register_comm_hook "
-        "FullyShardedDataParallel.check_is_root "
+        "FullyShardedDataParallel.check_is_root _runtime_utils._parent_state† "
         "_unshard_param_utils._get_fsdp_root_states_with_modules†",
-        remove_when="torch has the FSDP1 patch of the series",
+        remove_when="FSDP1 is gone",
         upstream=f"{_PYTORCH}/113496",
         needs=("fsdp1_entry",),  # a nested unit that cannot be an entry would train wrongly
         native_marker=f"{FSDP}._runtime_utils._enclosing_states",
@@ -145,7 +148,7 @@ OVERRIDES = (
         "FSDPState._register_pre_backward_hook FSDPState._root_post_backward_final_callback "
         "FSDPParamGroup._prefetch_unshard FSDPModule._apply FSDPState._reset_iter_state† "
         "FSDPState._validate_finalize_backward† FSDPModule.set_manual_backward_finalization†",
-        remove_when="torch has the FSDP2 patches of the series",
+        remove_when="torch lets any part run first, grouped or not, with no refusal",
         needs=("fsdp2_structure",),
         native_marker=f"{_FSDP2_STATE}._adopt",
         exists_if=f"{FSDP}.fully_shard",
