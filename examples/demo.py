@@ -31,5 +31,7 @@ if __name__ == "__main__":
     stock, patched = run(patched=False), run(patched=True)
     if patched.returncode:
         sys.exit(patched.stderr)
-    if "_is_root" not in stock.stdout:
+    if stock.returncode == 0:
+        print("This torch has the fix itself.", file=sys.stderr)
+    elif "_is_root" not in stock.stdout:
         sys.exit(f"Expected stock torch's _is_root error.\n{stock.stderr}")

@@ -1,17 +1,14 @@
 """Select the tests for the target, and treat a skip as a failure."""
 
-import os
 import re
 
 import pytest
 import torch
 
-from harness import DEVICE_TYPE, RUNS_TRL, TARGET
+from harness import DEVICE_TYPE, PATCHES, RUNS_TRL, TARGET
 from harness.features import FEATURES
 from harness.stock import FAULTS
 from torch_overrides.selfcheck.ranks import backend_for
-
-PATCHES = int(os.environ.get("TEST_PATCHES", "0"))
 
 
 def _applies(item):
@@ -21,9 +18,11 @@ def _applies(item):
         return False
     if item.get_closest_marker("standalone"):
         return TARGET == "overrides"
-    if TARGET == "patched" and not item.get_closest_marker("control"):
-        mark = item.get_closest_marker("patch")
-        return mark is not None and 0 < mark.args[0] <= PATCHES
+    mark = item.get_closest_marker("patch")
+    if item.get_closest_marker("series"):
+        return TARGET == "patched" and (mark is None or mark.args[0] <= PATCHES)
+    if TARGET == "patched":
+        return 0 < mark.args[0] <= PATCHES if mark else bool(item.get_closest_marker("control"))
     return True
 
 

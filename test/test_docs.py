@@ -1,4 +1,4 @@
-"""The manual's code runs and its tables are current. See test_recipes.py for the recipes."""
+"""The manual's code runs and its tables are current. See also test_recipes and test_remedies."""
 
 import re
 
@@ -13,7 +13,7 @@ from torch.testing._internal.common_utils import (
 )
 
 import torch_overrides
-from harness.case import RankTest, apis, control, device, needs, standalone
+from harness.case import RankTest, apis, control, device, standalone
 from harness.docs import PAGES, python_blocks, run_page
 from harness.models import Net
 from harness.processes import ROOT
@@ -60,7 +60,6 @@ class TestDocsCode(RankTest):
         twins.train()
 
     @control
-    @needs("stock_fsdp1")
     def test_the_readmes_remedy_leaves_training_through_a_part_wrong(self):
         torch_overrides.revert()
         twins = Twins()
@@ -72,13 +71,21 @@ class TestDocsCode(RankTest):
 @pytest.mark.standalone
 def test_no_other_page_has_code():
     with_code = {page.name for page in PAGES if python_blocks(page.read_text())}
-    assert with_code == {"README.md", "api.md", "recipes.md"}
+    assert with_code == {"README.md", "api.md", "errors.md", "recipes.md"}
 
 
 @pytest.mark.standalone
 def test_every_public_name_is_documented():
     text = (ROOT / "docs/api.md").read_text()
     assert [name for name in torch_overrides.__all__ if f"`{name}" not in text] == []
+
+
+@pytest.mark.standalone
+def test_our_messages_are_quoted_as_they_are():
+    table = (ROOT / "docs/errors.md").read_text().split("## Raised by")[1].split("\n## ")[0]
+    source = "".join(path.read_text() for path in (ROOT / "torch_overrides").rglob("*.py"))
+    quoted = re.findall(r'^\| "(.*?)"', table, re.MULTILINE)
+    assert quoted and [words for words in quoted if words not in source] == []
 
 
 @pytest.mark.standalone

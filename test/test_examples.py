@@ -2,6 +2,7 @@
 
 import pytest
 
+from harness.features import FEATURES
 from harness.processes import TORCHRUN, run
 
 pytestmark = pytest.mark.standalone
@@ -9,7 +10,7 @@ pytestmark = pytest.mark.standalone
 
 def test_demo():
     output = run("examples/demo.py").stdout
-    assert "`_is_root` should not have been set yet" in output
+    assert "`_is_root` should not have been set yet" in output or FEATURES["first_patch"]
     assert output.endswith("reloaded pretrained_model: the weights equal the saved ones\n")
 
 

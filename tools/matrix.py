@@ -24,12 +24,28 @@ VERSIONS = ["2.2.2", "2.4.1", "2.6.0", "2.9.1", "2.11.0", DEVELOPMENT_RELEASE, B
 # conda-forge has CPU builds of these; PyPI's need gigabytes of CUDA libraries.
 ON_CONDA_FORGE = {"2.4.1", "2.6.0", "2.9.1"}
 PYTEST = ["-m", "pytest", "-q", "--tb=short", "--show-capture=no", "-m", "not libraries"]
-LIBRARIES = ["trl", "peft", "lightning"]
-TEST_PACKAGES = ["wrapt", "pytest", "expecttest", "hypothesis", "setuptools", "build", "pip"]
+LIBRARIES = ["accelerate", "lightning", "peft", "transformers"]
+OLDER_WITH_LIBRARIES = "2.9.1"
+TEST_PACKAGES = [
+    "wrapt",
+    "pytest",
+    "expecttest",
+    "hypothesis",
+    "setuptools",
+    "build",
+    "pip",
+    "ruff",
+]
 
 
 def run(*command: str | Path) -> None:
     subprocess.run(list(map(str, command)), check=True, cwd=ROOT)
+
+
+def install(python: Path, *packages: str | Path) -> None:
+    # With bytecode, since the tests start many interpreters.
+    options = ["--quiet", "--compile-bytecode", f"--python={python}"]
+    run(sys.executable, "-m", "uv", "pip", "install", *options, *packages)
 
 
 def prepare(version: str, folder: Path) -> Path:
@@ -48,9 +64,8 @@ def prepare(version: str, folder: Path) -> Path:
         )
         if not python.exists():
             run(sys.executable, "-m", "uv", "venv", "--quiet", "--python", "3.11", folder)
-    install = [sys.executable, "-m", "uv", "pip", "install", "--quiet", f"--python={python}"]
-    run(*install, "--compile-bytecode", *packages)  # the tests start many interpreters
-    run(*install, "--no-deps", "--editable", ROOT)
+    install(python, *packages)
+    install(python, "--no-deps", "--editable", ROOT)
     done.touch()
     return python
 
@@ -80,24 +95,19 @@ def main() -> int:
         if version == DEVELOPMENT_RELEASE:
             streams = outcome(python, *PYTEST, *ON_SIMULATED_STREAMS, TEST_STREAMS="1")
             results[f"{version} streams"] = streams
-            run(
-                sys.executable,
-                "-m",
-                "uv",
-                "pip",
-                "install",
-                "--quiet",
-                f"--python={python}",
-                *LIBRARIES,
-            )
+            install(python, *LIBRARIES, "trl")
             results[f"{version} TRL"] = outcome(python, *PYTEST, "-m", "trl", TEST_TRL="1")
+        if version == OLDER_WITH_LIBRARIES:
+            install(python, *LIBRARIES)
+            results[f"{version} libraries"] = outcome(python, *PYTEST, "-m", "libraries")
         if version == BASE_RELEASE:
             # Some of stock torch's faults abort a rank, which needs no stack dump.
             quiet = ["-p", "no:faulthandler"]
             results[f"{version} stock"] = outcome(python, *PYTEST, *quiet, target="stock")
+            install(python, *LIBRARIES)
             results[f"{version} series"] = outcome(python, "tools/series.py", "test")
     for name, (passed, totals) in results.items():
-        print(f"{name:14} {'ok' if passed else 'FAILED':7} {totals}")
+        print(f"{name:16} {'ok' if passed else 'FAILED':7} {totals}")
     return int(not all(passed for passed, _ in results.values()))
 
 

@@ -2,14 +2,14 @@
 
 unpack DIR   make the tree, one commit per patch; PYTHONPATH=DIR runs it
 export DIR   write the tree's commits back to patches/
-test         run the suite on a patched torch, with the overrides off
+test         test each prefix of the series, with the overrides off and then on
 """
 
 from __future__ import annotations
 
 import argparse
+import difflib
 import importlib.metadata
-import importlib.util
 import os
 import shutil
 import subprocess
@@ -41,12 +41,11 @@ def series() -> list[Path]:
 
 def copy_torch(tree: Path) -> None:
     """Copy FSDP's sources and link the rest, which is gigabytes."""
-    spec = importlib.util.find_spec("torch")
-    if spec is None or spec.origin is None:
-        sys.exit("torch is not installed in this environment")
     if tree.exists() and any(tree.iterdir()):
         sys.exit(f"{tree} is not empty; export or delete it first")
-    source, target = Path(spec.origin).parent, tree / "torch"
+    # By its distribution, since the torch that would be imported may be such a copy itself.
+    source = Path(str(importlib.metadata.distribution("torch").locate_file("torch")))
+    target = tree / "torch"
     links = []
     for step in EDITABLE[1:]:
         target.mkdir(parents=True)
@@ -102,34 +101,41 @@ def run_tests(tree: Path, *arguments: str | Path, **variables: str) -> None:
         sys.exit(1)
 
 
-def test_patched(tree: Path, count: int, markers: str) -> None:
-    print(f"== torch {release()} with the first {count} patches, overrides off", flush=True)
-    own_tests: list[str | Path] = [
-        "--rootdir",
-        tree,
-        "--config-file",
-        os.devnull,
-        "-p",
-        "no:cacheprovider",
-    ]
-    run_tests(tree, *own_tests, tree / "test", TORCH_OVERRIDES="0")
-    run_tests(tree, "-m", markers, TEST_TARGET="patched", TEST_PATCHES=str(count))
+def reformatted_lines(source: str) -> list[str]:
+    """Ruff's default of 88 columns is PyTorch's."""
+    command = [sys.executable, "-m", "ruff", "format", "--isolated", "-"]
+    done = subprocess.run(command, input=source, text=True, stdout=subprocess.PIPE, check=True)
+    diff = difflib.unified_diff(source.splitlines(), done.stdout.splitlines(), n=0)
+    return [line for line in list(diff)[2:] if not line.startswith("@@")]
+
+
+def check_format(tree: Path) -> None:
+    """Allow what ruff would change in torch's own lines, since PyTorch pins another release."""
+    for name in git(tree, "diff", "--name-only", "base").stdout.split():
+        is_new = not git(tree, "ls-tree", "base", name).stdout
+        before = "" if is_new else git(tree, "show", f"base:{name}").stdout
+        if reformatted_lines((tree / name).read_text()) != reformatted_lines(before):
+            sys.exit(f"{name} needs `ruff format --isolated`")
 
 
 def test(only_first: bool) -> None:
-    """Test each prefix of the series, then the overrides on top of it."""
     with tempfile.TemporaryDirectory() as folder:
         tree = Path(folder, "tree")
         copy_torch(tree)
         for count, patch in enumerate(series()[:1] if only_first else series(), start=1):
             if not apply(tree, patch):
                 sys.exit(f"{patch.name} does not apply to torch {release()}")
-            test_patched(tree, count, "patch" if only_first else "not libraries")
-        if not only_first:
-            print("== the whole series, overrides on", flush=True)
-            run_tests(tree, "-m", "not libraries and not standalone", TEST_TARGET="overrides")
-        stand_down = ["test/package/test_series.py", "-k", "stand_down"]
-        run_tests(tree, *stand_down, TEST_TARGET="overrides", TEST_PATCHES=str(count))
+            print(f"== torch {release()} with the first {count} patches", flush=True)
+            check_format(tree)
+            apart = ["--rootdir", str(tree), "--config-file", os.devnull, "-p", "no:cacheprovider"]
+            its_tests = git(tree, "diff", "--name-only", "HEAD~", "test").stdout.strip()
+            run_tests(tree, *apart, tree / its_tests, TORCH_OVERRIDES="0")
+            markers = "patch and not series" if only_first else "not libraries"
+            run_tests(tree, "-m", markers, TEST_TARGET="patched", TEST_PATCHES=str(count))
+            on_top = [] if patch == series()[-1] else ["-m", "not libraries"]
+            if only_first:
+                on_top = ["test/fsdp1/test_root.py", "test/features/make_root/test_checkpoints.py"]
+            run_tests(tree, *on_top, TEST_TARGET="overrides")
 
 
 def main() -> None:
@@ -140,7 +146,7 @@ def main() -> None:
     for name in ("unpack", "export"):
         commands.add_parser(name).add_argument("directory", type=Path)
     commands.add_parser("test").add_argument(
-        "--only-first", action="store_true", help="the first patch's own tests alone"
+        "--only-first", action="store_true", help="the first patch, and the tests of its one fix"
     )
     arguments = parser.parse_args()
     if arguments.command == "test":

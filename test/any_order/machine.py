@@ -12,7 +12,6 @@ import warnings
 
 import torch.distributed as dist
 from any_order.program import Program
-from any_order.stock import Comparison
 from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -57,8 +56,9 @@ def _serve(rank, world_size, store_file, pipe, prepare, checks_streams):
 
 
 class Ranks(contextlib.AbstractContextManager):
-    def __init__(self, world_size, prepare=None, checks_streams=False):
+    def __init__(self, world_size, prepare=None, checks_streams=False, context=None):
         self.world_size, self._setup = world_size, (prepare, checks_streams)
+        self._context = context or process_context()
         self.programs = self.actions = 0
         self._running = []
 
@@ -85,7 +85,7 @@ class Ranks(contextlib.AbstractContextManager):
         return list(answers.values())
 
     def _start(self):
-        self._folder, context = tempfile.TemporaryDirectory(), process_context()
+        self._folder, context = tempfile.TemporaryDirectory(), self._context
         for rank in range(self.world_size):
             ours, theirs = context.Pipe()
             arguments = (rank, self.world_size, f"{self._folder.name}/store", theirs, *self._setup)
@@ -134,19 +134,35 @@ CONFIGS = {
 PART = st.one_of(st.just(0), st.integers(0, 11))
 INFERENCE = st.sampled_from(["forward", "generate", "generate_directly", "registered"])
 TRAINING = st.sampled_from(["registered", "kept_by_generate", "checkpoint", "reentrant_checkpoint"])
+# Touch a part and then, mostly, the whole: where stock torch raises.
+OPENINGS = st.builds(
+    lambda part, touch, then: [touch(part), *then],
+    st.integers(1, 3),
+    st.sampled_from(
+        [
+            lambda part: ("save", {"part": part, "sharded": False, "by_name": False}),
+            lambda part: ("summon", {"part": part}),
+            lambda part: ("infer", {"part": part, "grad": False}),
+            lambda part: ("train", {"parts": [part]}),
+        ]
+    ),
+    st.sampled_from([[("train", {"parts": [0]}), ("step", {})], []]),
+)
 
 
 def explore(
-    ranks, programs, random_seed, stock=None, apis=(1, 2), torch_calls_only=False, shrink=True
+    oracle, programs, random_seed, apis=(1, 2), torch_calls_only=False, shrink=True, series=False
 ):
-    """Run ``programs`` drawn programs, and return how many actions were compared with ``stock``.
+    """Have ``oracle`` run ``programs`` drawn programs, and return how many actions it compared.
 
-    ``torch_calls_only`` leaves out this package's functions.
+    ``torch_calls_only`` leaves out this package's functions. ``series`` also leaves out methods
+    other than forward, and begins each program on a part.
     """
     configs = [CONFIGS[api] for api in apis if api == 1 or FEATURES["fsdp2"]]
     ours = precondition(lambda self: not self.torch_only)
-    comparison = Comparison(ranks, stock)
-    run = comparison.run
+    run = oracle.run
+    inference = st.just("forward") if series else INFERENCE
+    training = st.sampled_from(["checkpoint", "reentrant_checkpoint"]) if series else TRAINING
 
     class AnyOrder(RuleBasedStateMachine):
         @initialize(
@@ -154,17 +170,20 @@ def explore(
             config=st.one_of(configs),
             style=st.sampled_from(["torch", "torch", "ours", "rootless"]),
             late=st.booleans(),
+            opening=OPENINGS if series else st.just([]),
         )
-        def build(self, tree, config, style, late):
-            self.torch_only = torch_calls_only or style == "torch"
+        def build(self, tree, config, style, late, opening):
+            self.torch_only = torch_calls_only or series or style == "torch"
             rootless = style == "rootless" and not self.torch_only
             run("build", not rootless, tree=tree, config=config, rootless=rootless, late=late)
+            for action, arguments in opening:
+                run(action, **arguments)
 
-        @rule(part=PART, grad=st.booleans(), how=INFERENCE)
+        @rule(part=PART, grad=st.booleans(), how=inference)
         def infer(self, part, grad, how):
             run("infer", part=part, grad=grad, how=how)
 
-        @rule(part=PART, how=INFERENCE)
+        @rule(part=PART, how=inference)
         def uneven_batches(self, part, how):
             run("infer", part=part, grad=False, how=how)
             run("infer_once_more", part=part, how=how)
@@ -179,7 +198,7 @@ def explore(
             if step:
                 run("step")
 
-        @rule(part=PART, how=TRAINING)
+        @rule(part=PART, how=training)
         def train_another_way(self, part, how):
             run("train", parts=[part], how=how)
 
@@ -249,4 +268,4 @@ def explore(
             suppress_health_check=list(HealthCheck),
         ),
     )
-    return comparison.compared
+    return oracle.compared

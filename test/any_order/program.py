@@ -123,8 +123,13 @@ def _shard(top, api, rootless, **options):
 
 
 class Program:
-    def __init__(self, tree, config, rootless, late=False):
-        """With ``late``, the optimizer begins with the first unit's parameters alone."""
+    def __init__(self, tree, config, rootless, late=False, units_only=False, root_first=False):
+        """With ``late``, the optimizer begins with the first unit's parameters alone.
+
+        With ``units_only``, a part must hold all its own weights. ``root_first`` initialises the
+        root straight after wrapping.
+        """
+        self._units_only, self._root_first = units_only, root_first
         self._drawn = (tree, config, rootless)
         self.api, self.options = config["api"], _options(**config)
         self.wrappings = 0
@@ -138,6 +143,20 @@ class Program:
         sharder = functools.partial(_shard, rootless=rootless)
         self.twins = Twins(self.api, make, sharder, tolerance=1e-4, **self.options)
         self.twins.renew_optimizers("branches.0" if late else "")
+        self._initialise_if_asked()
+
+    def _initialise_if_asked(self):
+        model = self.twins.model
+        if not self._root_first:
+            return
+        # A model that is wrapped again must first forget that it was a root.
+        for unit in FSDP.fsdp_modules(model):
+            unit._is_root = None
+        for group in fsdp2_groups(model):
+            group.reshard()
+            group._module_fqn = group.modules[0]._get_fsdp_state()._is_root = None
+            group._post_forward_indices.clear()
+        model.check_is_root() if self.api == 1 else model._get_fsdp_state()._lazy_init()
 
     def observe(self, action, arguments):
         self._dtypes, self._is_whole_forward, before = [], True, collectives_so_far()
@@ -317,6 +336,7 @@ class Program:
         self.twins.extend(enclose, outer)
         self.twins.model = wrap(self.twins.model, self.api, **self.options)
         self.wrappings += 1
+        self._initialise_if_asked()
         self.twins.renew_optimizers()
 
     def resume(self):
@@ -385,11 +405,16 @@ class Program:
             for name, module in self.twins.twin.named_modules()
             if next(module.parameters(), None) is not None
             and (condition is None or condition(name))
+            and (not self._units_only or self._holds_its_weights(part_of(self.twins.model, name)))
         ]
         return names[index % len(names)]
 
     def _is_unit(self, module):
         return isinstance(module, FSDP) or hasattr(type(module), "reshard")
+
+    def _holds_its_weights(self, module):
+        is_container = isinstance(module, nn.Sequential)
+        return self._is_unit(module) or (is_container and all(map(self._is_unit, module)))
 
     def _units_in(self, name):
         return any(map(self._is_unit, part_of(self.twins.model, name).modules()))

@@ -5,7 +5,7 @@ import itertools
 import time
 
 from any_order.machine import Ranks, explore
-from any_order.stock import become_stock
+from any_order.stock import Comparison, become_stock
 
 import harness  # noqa: F401  (sets up the target before torch is imported)
 
@@ -29,7 +29,7 @@ def main():
                 ranks,
                 stock,
             ):  # new processes: the models that stock FSDP1 leaks would slow them down
-                compared += explore(ranks, BATCH, seed, stock)
+                compared += explore(Comparison(ranks, stock), BATCH, seed)
         minutes = (time.monotonic() - start) / 60
         print(
             f"{world_size} ranks: {ranks.programs} programs, {ranks.actions} actions, "

@@ -17,7 +17,7 @@ DELIBERATE = {
 }
 
 
-def _worse(ours, stock):
+def worse_than(ours, stock):
     for mine, theirs in zip(ours, stock):
         if mine.dtypes != theirs.dtypes:
             return "changes stock's dtypes"
@@ -30,15 +30,19 @@ def _worse(ours, stock):
 
 def become_stock():
     torch_overrides.revert()
+    silence()
+
+
+def silence():
     faulthandler.disable()
-    for stream in (1, 2):  # its faults print stack traces
+    for stream in (1, 2):  # stock torch's faults print stack traces
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
 
 
 class Comparison:
     """Replays a program on stock ranks for as long as they get it right."""
 
-    def __init__(self, ours, stock):
+    def __init__(self, ours, stock=None):
         self.ours, self._stock = ours, stock
         self.compared = 0
         self._follows, self._config, self._edited = False, None, False
@@ -57,7 +61,7 @@ class Comparison:
         if action == "build":
             self._config, self._edited = arguments["config"], False
         self._edited |= action in ("step", "edit") and any(stock[0].gathered)
-        if worse := _worse(ours, stock):
+        if worse := worse_than(ours, stock):
             facts = {
                 "action": action,
                 "config": self._config,

@@ -9,7 +9,7 @@ from torch.testing._internal.common_utils import (
     run_tests,
 )
 
-from harness.case import RankTest, apis, patch
+from harness.case import RankTest, apis
 from harness.models import Leaf, low_precision, rootless, wide_net, wrap
 from harness.twins import Twins, through
 from torch_overrides import no_sync
@@ -31,7 +31,6 @@ class TestFinds(RankTest):
     def test_an_inner_units_backward_ends_the_loose_parameters_accumulation(self, api):
         self.accumulate(api, "head", "decoder.leaf")
 
-    @patch(2)
     def test_a_parts_backward_prefetches_from_a_root_forward_that_has_none(self):
         twins = Twins(backward_prefetch=BackwardPrefetch.BACKWARD_POST)
         twins.losses()

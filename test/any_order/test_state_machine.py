@@ -2,7 +2,7 @@
 
 import pytest
 from any_order.machine import Ranks, explore
-from any_order.stock import DELIBERATE, become_stock
+from any_order.stock import DELIBERATE, Comparison, become_stock
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import _runtime_utils
 
@@ -16,14 +16,14 @@ pytestmark = pytest.mark.standalone
 
 def test_any_order():
     with Ranks(2) as ranks, Ranks(2, become_stock) as stock:
-        compared = explore(ranks, programs=100, random_seed=0, stock=stock)
+        compared = explore(Comparison(ranks, stock), programs=100, random_seed=0)
     assert ranks.programs >= 100 and compared >= 200
 
 
 @needs("simulated_streams")
 def test_any_order_on_simulated_streams():
     with Ranks(2, checks_streams=True) as ranks:
-        explore(ranks, programs=25, random_seed=1, shrink=False)
+        explore(Comparison(ranks), programs=25, random_seed=1, shrink=False)
     assert ranks.programs >= 25
 
 
@@ -57,20 +57,33 @@ def initialise_straight_after_wrapping():
     FSDP.__init__ = construct_and_initialise
 
 
-@needs("stock_fsdp1")
 @pytest.mark.parametrize(
     "prepare", [become_stock, clear_the_childrens_flags, initialise_straight_after_wrapping]
 )
 def test_it_catches(prepare):
     with Ranks(2, prepare) as ranks, pytest.raises(AssertionError) as caught:
-        explore(ranks, programs=200, random_seed=0, apis=[1], torch_calls_only=True, shrink=False)
+        explore(
+            Comparison(ranks),
+            programs=200,
+            random_seed=0,
+            apis=[1],
+            torch_calls_only=True,
+            shrink=False,
+        )
     assert not str(caught.value).startswith("build")
 
 
 def test_torch_calls_alone_pass_with_the_overrides():
     """So the failures above come from the missing fix."""
     with Ranks(2) as ranks:
-        explore(ranks, programs=40, random_seed=0, apis=[1], torch_calls_only=True, shrink=False)
+        explore(
+            Comparison(ranks),
+            programs=40,
+            random_seed=0,
+            apis=[1],
+            torch_calls_only=True,
+            shrink=False,
+        )
     assert ranks.actions > 40
 
 
@@ -96,12 +109,11 @@ def without_noticing_stale_weights():
     Fsdp1Unit.release = lambda self: None
 
 
-@needs("stock_fsdp1")
 @pytest.mark.parametrize(
     ("prepare", "api", "symptom"),
     [
         (without_erasing, 1, "would prefetch"),
-        pytest.param(without_erasing, 2, "would prefetch", marks=needs("stock_fsdp2")),
+        pytest.param(without_erasing, 2, "would prefetch", marks=needs("fsdp2")),
         (without_root_duties, 1, "same dtype|differs from the twin's"),
         (without_the_entrys_input_cast, 1, "same dtype"),
         (without_noticing_stale_weights, 1, "differs from the twin's"),
@@ -109,4 +121,4 @@ def without_noticing_stale_weights():
 )
 def test_it_misses_no_piece_of_ours(prepare, api, symptom):
     with Ranks(2, prepare) as ranks, pytest.raises(AssertionError, match=symptom):
-        explore(ranks, programs=200, random_seed=0, apis=[api], shrink=False)
+        explore(Comparison(ranks), programs=200, random_seed=0, apis=[api], shrink=False)

@@ -24,7 +24,7 @@ from harness.models import CONFIGS, PARTS, Block, Leaf, Net, low_precision, part
 from harness.recording import collectives_of
 from harness.twins import Twins, gathered_units, through
 
-BOTH = apis([patch(2)], [patch(4)])
+BOTH = apis(fsdp2=[patch(6)])
 PREFETCHING = [
     {"forward_prefetch": True, "backward_prefetch": mode, "use_orig_params": mode is not None}
     for mode in (BackwardPrefetch.BACKWARD_PRE, BackwardPrefetch.BACKWARD_POST, None)
@@ -72,7 +72,7 @@ class TestEntry(RankTest):
                 twins.infer(through(name))
                 twins.assert_freed_as_set()
 
-    @parametrize("api", BOTH)
+    @parametrize("api", apis())
     def test_several_entries_in_one_loss(self, api):
         for config, call in itertools.product(configs(api), SEVERAL_ENTRIES):
             twins = Twins(api, **config)
@@ -80,7 +80,7 @@ class TestEntry(RankTest):
             twins.train(steps=1)
             twins.train(call, steps=1)
 
-    @parametrize("api", BOTH)
+    @parametrize("api", apis())
     def test_separate_backwards_in_either_order(self, api):
         for config, other, order in itertools.product(CONFIGS[api], ("decoder", ""), (1, -1)):
             twins = Twins(api, **config)
@@ -102,7 +102,7 @@ class TestEntry(RankTest):
             twins.assert_idle()
             twins.train()
 
-    @parametrize("api", BOTH)
+    @parametrize("api", apis())
     def test_accumulation(self, api):
         orders = [("encoder", ""), ("", "encoder"), ("encoder", "decoder")]
         for config, (first, last) in itertools.product(CONFIGS[api], orders):
@@ -113,7 +113,7 @@ class TestEntry(RankTest):
                 self.assertLessEqual({kind for kind, _ in log}, {"allgather"})
                 twins.train(through(last), steps=1)
 
-    @parametrize("api", BOTH)
+    @parametrize("api", apis())
     def test_frozen_units(self, api):
         def frozen(name):
             net = Net()
@@ -168,7 +168,7 @@ class TestEntry(RankTest):
                 twins.backward(through("encoder"))
             twins.train(through("decoder"), steps=1)
 
-    @parametrize("api", BOTH)
+    @parametrize("api", apis())
     def test_the_next_root_step_issues_the_collectives_of_a_clean_run(self, api):
         for config in configs(api):
             clean, touched = Twins(api, **config), Twins(api, **config)
@@ -183,7 +183,7 @@ class TestEntry(RankTest):
                     self.assertTrue(all(each in remaining for each in ours), "the order differs")
 
     @fault("TrainingState.FORWARD")
-    @parametrize("api", apis([patch(2)]))
+    @parametrize("api", apis())
     def test_an_exception_in_forward(self, api):
         def fail(*_):
             raise KeyError("out of luck")
@@ -210,7 +210,6 @@ class TestEntry(RankTest):
             twins.infer()
             twins.train(steps=1)
 
-    @patch(2)
     def test_accumulated_gradients_that_were_zeroed(self):
         twins = Twins()
         with accumulating(twins):

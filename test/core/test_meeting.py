@@ -18,6 +18,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from harness.case import RankTest, apis, device, standalone, start_rank
 from harness.recording import meetings_of
 from harness.twins import Twins, from_every_rank
+from torch_overrides import get_part_state_dict, set_part_state_dict
 from torch_overrides.core import meeting
 
 
@@ -70,6 +71,18 @@ class TestMeeting(RankTest):
         self.assertEqual(len(warned), self.rank != 2)
         for message in warned:
             self.assertRegex(message, r"Net.generate\(\).* rank 2 did not.* up to \d+ s")
+
+    @parametrize("api", apis())
+    def test_a_rank_that_saves_or_loads_a_part_alone_gets_an_error(self, api):
+        twins, os.environ["TORCH_OVERRIDES_TIMEOUT"] = Twins(api), "0.3"
+        for function, *state in ((get_part_state_dict,), (set_part_state_dict, {})):
+            if self.rank == 0:
+                facts = rf"{function.__name__}\(Net, 'head'\) on rank 0 .* ranks 1, 2 did not"
+                with self.assertRaisesRegex(RuntimeError, facts):
+                    function(twins.model, "head", *state)
+        dist.barrier()
+        del os.environ["TORCH_OVERRIDES_TIMEOUT"]
+        self.assertEqual(list(get_part_state_dict(twins.model, "head")), ["weight", "bias"])
 
     def test_the_default_is_half_the_groups_timeout(self):
         group = dist.new_group(timeout=datetime.timedelta(seconds=4))

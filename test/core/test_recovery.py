@@ -11,7 +11,7 @@ from torch.testing._internal.common_utils import (
     run_tests,
 )
 
-from harness.case import RankTest, apis, control, fault, patch
+from harness.case import RankTest, apis, control, fault
 from harness.models import CONFIGS, Leaf, part_of, wrap
 from harness.twins import Twins, from_every_rank, gathered_units, through
 
@@ -81,7 +81,7 @@ class TestBackward(RankTest):
             with self.assertRaises(KeyError):
                 twins.backward(through(name))
 
-    @parametrize("api", apis([patch(2)]))
+    @parametrize("api", apis())
     def test_the_step_is_repeated(self, api):
         for failing, following in itertools.product(("", "decoder"), repeat=2):
             twins = Twins(api)

@@ -17,7 +17,7 @@ from torch.testing._internal.common_utils import (
 
 import torch_overrides
 from harness import TARGET
-from harness.case import RankTest, apis, control, fault, needs, patch
+from harness.case import RankTest, apis, control, fault, needs
 from harness.models import CONFIGS, FSDP1_CONFIGS, Leaf, Net, low_precision, shard, wide_net, wrap
 from harness.recording import collectives_of
 from harness.twins import Twins
@@ -38,7 +38,7 @@ def generate(model, x):
 
 @instantiate_parametrized_tests
 class TestRegistration(RankTest):
-    @parametrize("api", apis([patch(3)], [control]))
+    @parametrize("api", apis(fsdp2=[control]))
     def test_training_and_inference(self, api):
         for config in (*CONFIGS[api], low_precision(api, torch.float32)):
             twins = Twins(api, net=wide_net(api), **config)
@@ -49,7 +49,6 @@ class TestRegistration(RankTest):
             twins.train(steps=1)
             twins.train(lambda model, x: score(model, x) + model(x), steps=1)
 
-    @patch(3)
     def test_on_the_unwrapped_model_and_called_from_forward(self):
         class CallsScore(Net):
             def forward(self, x):
@@ -61,7 +60,7 @@ class TestRegistration(RankTest):
         twins.train()
 
     @fault("ValueError not raised")
-    @parametrize("api", apis([patch(3)], [control]))
+    @parametrize("api", apis(fsdp2=[control]))
     def test_unknown_method(self, api):
         with self.assertRaisesRegex(ValueError, "does not have a method scroe"):
             register(Twins(api).model, "scroe")

@@ -218,6 +218,7 @@ class TestTouchingAPartFirst(RankTest):
                 model.double()
             twins.train()
 
+    @patch(0)
     def test_root_initialises_while_a_child_is_summoned(self):
         for config in FSDP1_CONFIGS:
             twins = Twins(**config)
@@ -250,6 +251,7 @@ class TestTouchingAPartFirst(RankTest):
             unit._is_root = False
         twins.train()
 
+    @patch(0)
     def test_handles_are_listed_once_after_apply(self):
         twins = Twins(forward_prefetch=True)
         apply(twins, "")
@@ -287,7 +289,6 @@ class TestTouchingAPartFirst(RankTest):
         )
 
 
-@patch(1)
 class TestChangingTheTree(RankTest):
     def test_trained_model_wrapped_again(self):
         for config in FSDP1_CONFIGS:
@@ -315,7 +316,6 @@ class TestChangingTheTree(RankTest):
         root = weakref.ref(twins.model)
         twins.model, twins.twin = twins.model.decoder, twins.twin.decoder
         gc.collect()
-        twins.model.check_is_root()  # where the first patch of the series notices
         with twins.model.no_sync():  # until such a call, the modules inside keep their root alive
             twins.backward()
         self.assertIsNone(root())
@@ -335,7 +335,6 @@ class TestChangingTheTree(RankTest):
                 )
             )
 
-    @needs("stock_fsdp1")
     def test_unit_attached_after_wrapping(self):
         twins = Twins(sharder=lambda net, _: net)
         decoder, twins.plain.decoder = twins.plain.decoder, nn.Identity()
@@ -346,7 +345,6 @@ class TestChangingTheTree(RankTest):
         self.assertIn(twins.plain.decoder._handle, twins.model._all_handles)
 
     @fault("tensors with different dtypes")
-    @needs("stock_fsdp1")
     def test_conversion_after_the_root_has_run(self):
         for orig in (False, True):
             twins = Twins(use_orig_params=orig)

@@ -18,7 +18,6 @@ def with_grouped_ends(net, api, **options):
 
 
 @needs("fsdp2")
-@patch(4)
 class TestFullyShard(RankTest):
     def test_one_module_of_a_grouped_unit(self):
         for config, name in itertools.product(FSDP2_CONFIGS, ("head", "branch", "branch.1")):
@@ -31,6 +30,7 @@ class TestFullyShard(RankTest):
                 twins.train(lambda model, x: through(name)(model, x) + model(x))
                 twins.train(lambda model, x: model(x) + through(name)(model, x))
 
+    @patch(6)
     def test_a_model_that_has_run_is_wrapped_again(self):
         twins, clean = Twins(2), Twins(2)
         twins.train()
@@ -41,7 +41,6 @@ class TestFullyShard(RankTest):
         twins.train()
         self.assertEqual(collectives_of(twins.backward), collectives_of(clean.backward))
 
-    @patch(0)
     def test_an_optimizer_built_after_a_forward_holds_the_shards(self):
         for name in ("", "encoder"):
             twins = Twins(2)
@@ -66,6 +65,7 @@ class TestFullyShard(RankTest):
             twins.assert_freed_as_set()
             twins.train()
 
+    @patch(6)
     def test_initialisation_that_raises_is_repeated(self):
         twins = Twins(2)
         twins.train(through("encoder"))
@@ -80,7 +80,6 @@ class TestFullyShard(RankTest):
         twins.renew_optimizers()
         twins.train()
 
-    @needs("stock_fsdp2")
     def test_conversion_after_a_part_ran(self):
         twins = Twins(2)
         twins.infer(through("encoder"))

@@ -15,7 +15,7 @@ def run_page(page, section=None, **names):
     """Run the page's blocks, or one section's, in order; return the names that they leave."""
     text = (ROOT / page).read_text()
     if section is not None:
-        text = text.split(f"\n## {section}\n")[1].split("\n## ")[0]
+        text = re.split(r"\n##+ ", text.split(f"## {section}\n")[1])[0]
     blocks = python_blocks(text)
     assert blocks, f"{page} has no code"
     names["__name__"] = "docs"

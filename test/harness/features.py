@@ -7,7 +7,7 @@ from torch.distributed import fsdp
 
 from tools.series import BASE_RELEASE
 
-from . import CHECKS_STREAMS, DEVICE_TYPE
+from . import CHECKS_STREAMS, DEVICE_TYPE, PATCHES
 from .case import common_fsdp
 from .vendor import VERSION
 
@@ -18,10 +18,9 @@ FEATURES = {
     not in inspect.getsource(fsdp._optim_utils)
     or DEVICE_TYPE == "cuda",
     "series_base": VERSION == BASE_RELEASE,
-    "stock_fsdp1": not hasattr(fsdp._runtime_utils, "_enclosing_states"),
+    "first_patch": hasattr(fsdp._runtime_utils, "_parent_state"),
+    "first_patch_alone": PATCHES == 1,
     "fsdp2": _fully_shard is not None,
-    "stock_fsdp2": _fully_shard is not None
-    and not hasattr(fsdp._fully_shard._fsdp_state.FSDPState, "_adopt"),
     "fsdp2_ignored_params": _fully_shard is not None
     and "ignored_params" in inspect.signature(_fully_shard).parameters,
     "fsdp2_recomputes_with_casts": _fully_shard is not None

@@ -1,30 +1,43 @@
 """The patch files, and the overrides on a torch that has them."""
 
-import os
 import re
 
 import pytest
+from torch.distributed.fsdp import _runtime_utils
 
 import torch_overrides
 from harness.vendor import verify
 from tools import series
 
 pytestmark = pytest.mark.standalone
-NATIVE = ["fsdp1_root", "fsdp1_entry", "forward_methods", "fsdp2_entry"]  # in the series' order
 
 
-def test_the_overrides_stand_down_for_what_torch_has():
-    native = {name for name, found in torch_overrides.status().items() if found.state == "native"}
-    assert native == set(NATIVE[: int(os.environ.get("TEST_PATCHES", "0"))])
+def test_a_patched_torch_gets_every_override():
+    assert "native" not in {found.state for found in torch_overrides.status().values()}
+
+
+def test_the_overrides_stand_down_for_the_patches_of_the_first_release(monkeypatch):
+    torch_overrides.revert()
+    with monkeypatch.context() as patch:
+        for marker in ("_enclosing_states", "_forward_entry"):
+            patch.setattr(_runtime_utils, marker, print, raising=False)
+        torch_overrides.apply(strict=True)
+        found = torch_overrides.status()
+        torch_overrides.revert()
+    torch_overrides.apply(strict=True)
+    assert found["fsdp1_root"].state == found["fsdp1_entry"].state == "native"
 
 
 def test_each_patch_follows_upstreams_conventions():
     assert series.series() == sorted(series.PATCHES.glob("*.patch"))
     for patch in series.series():
         text = patch.read_text()
-        assert re.search(r"^Subject: \[PATCH \d/\d\] \[FSDP\] ", text, re.MULTILINE)
-        assert "\nBug: https://" in text and "\nForwarded: no\n" in text
-        assert "+++ b/test/distributed/fsdp/test_" in text
+        is_fsdp1 = patch == series.series()[0]
+        tag, folder = ("FSDP", "fsdp") if is_fsdp1 else ("FSDP2", "_composable/fsdp")
+        assert re.search(rf"^Subject: \[PATCH \d/\d\] \[{tag}\] ", text, re.MULTILINE)
+        assert ("issues/113496" in text) == is_fsdp1
+        assert not re.search(r"^(Bug|Forwarded):", text, re.MULTILINE)
+        assert f"+++ b/test/distributed/{folder}/test_" in text and "\n+    def test_" in text
         assert text.count("new file mode") == text.count('+# Owner(s): ["oncall: distributed"]')
 
 

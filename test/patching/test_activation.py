@@ -221,7 +221,7 @@ def test_check_fails_while_a_fault_remains(monkeypatch, capsys):
     stock = runner._run_ranks(patched=False)
     monkeypatch.setattr(runner, "_run_ranks", lambda *_: stock)
     assert runner.check() == 1
-    assert "ok" not in stock[0].values() and "faults remain" in capsys.readouterr().out
+    assert set(stock[0].values()) - {"ok"} and "faults remain" in capsys.readouterr().out
 
 
 def apply_with(monkeypatch, **variables):

@@ -13,6 +13,7 @@ from torch.testing._internal.common_utils import (
 import torch_overrides
 from harness import TARGET
 from harness.case import RankTest, apis, control, needs, standalone
+from harness.features import FEATURES
 from harness.models import Net, rootless
 from harness.twins import Twins, through
 
@@ -58,7 +59,7 @@ class TestLateActivation(RankTest):
         torch_overrides.revert()
         twins = Twins()
         twins.model.decoder.state_dict()
-        if not hasattr(_runtime_utils, "_enclosing_states"):  # else torch has the fix itself
+        if not FEATURES["first_patch"]:  # else torch has the fix itself
             with self.assertRaisesRegex(
                 AssertionError, "Non-root FSDP instance's `_is_root` should not"
             ):

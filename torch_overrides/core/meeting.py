@@ -67,12 +67,13 @@ def _need(caller: str) -> str:
 
 
 def _absence_error(caller: str, missing: list[int], timeout: float, override: str) -> RuntimeError:
+    # Our own functions name no override, since stock torch has no such call.
+    as_stock = override and f"; or set {DISABLE}={override} to run it as stock torch does"
     return RuntimeError(
         f"{_need(caller)}, but {name_ranks(missing)} did not make the same call within "
         f"{timeout:g} s. Nothing was gathered, and the model and its process group are still "
         "usable. Make this call on every rank; or gather on every rank first (summon_full_params, "
-        f"unshard) and then call on one; or, if a rank is only slow, raise {TIMEOUT}; or set "
-        f"{DISABLE}={override} to run it as stock torch does."
+        f"unshard) and then call on one; or, if a rank is only slow, raise {TIMEOUT}{as_stock}."
     )
 
 

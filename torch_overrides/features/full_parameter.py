@@ -36,7 +36,7 @@ def get_full_parameter(model: nn.Module, name: str) -> torch.Tensor:
     layout = next(iter(layouts_around(model)), None)
     if layout is not None:
         caller = f"get_full_parameter({UNITS.path(model)}, {name!r})"
-        meet(layout.groups, layout.device, "get_full_parameter", caller, "calls")
+        meet(layout.groups, layout.device, "get_full_parameter", caller, "")
     raise_together(None if is_known else f"{UNITS.path(model)} has no parameter {name!r}", layout)
     if owner is None:
         return full_tensor(holder._parameters[attribute])

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..core.meeting import meet
 from ..core.ranks import layouts_around, raise_together
 from ..core.registry import UNITS
 from ..core.tensors import is_dtensor, is_sharded_tensor
@@ -23,7 +24,7 @@ def get_part_state_dict(model: nn.Module, name: str) -> dict[str, Any]:
     FSDP1 values follow the configured state-dict type; FSDP2 values are DTensors.
     """
     require_for(model, "get_part_state_dict", "fsdp1_part_state", "fsdp2_structure")
-    part, _ = _find_part(model, name)
+    part, _ = _find_part(model, name, "get_part_state_dict")
     with _on_every_rank(part, whole_on_each=False):
         return part.state_dict()
 
@@ -35,7 +36,7 @@ def set_part_state_dict(model: nn.Module, name: str, state: Mapping[str, Any]) -
     a wrong key or shape on any rank, raises ``ValueError`` on all and changes nothing.
     """
     require_for(model, "set_part_state_dict", "fsdp1_part_state", "fsdp2_structure")
-    part, layout = _find_part(model, name)
+    part, layout = _find_part(model, name, "set_part_state_dict")
     with _on_every_rank(part, whole_on_each=True):
         current = part.state_dict()
         problem = _mismatch(state, current)
@@ -45,11 +46,15 @@ def set_part_state_dict(model: nn.Module, name: str, state: Mapping[str, Any]) -
         part.load_state_dict(current)
 
 
-def _find_part(model: nn.Module, name: str) -> tuple[nn.Module, Layout | None]:
+def _find_part(model: nn.Module, name: str, function: str) -> tuple[nn.Module, Layout | None]:
     part: Any = model
     for step in name.split(".") if name else ():
         part = getattr(part, step, None)  # FSDP, checkpoint and compile wrappers all forward this
     layout = next(iter(layouts_around(model)), None)
+    if layout is not None:
+        meet(
+            layout.groups, layout.device, function, f"{function}({UNITS.path(model)}, {name!r})", ""
+        )
     found = isinstance(part, nn.Module)
     raise_together(None if found else f"{_describe(model)} has no submodule {name!r}", layout)
     return part, layout

@@ -41,7 +41,7 @@ class Fsdp1StandIn(StandIn):
         self.unit = UNITS.of(self._fsdp)
         self.unit.stands_in, self.unit.module.model = True, model
         UNITS.add(self.unit)
-        # A torch with the patch series keeps links of its own, made when the holder was empty.
+        # A torch with the patches of 0.1 keeps links of its own, made when the holder was empty.
         if link_nested_states := getattr(_runtime_utils, "_link_nested_states", None):
             link_nested_states(self._fsdp, self._fsdp)
 

@@ -1,0 +1,179 @@
+"""What docs/errors.md lists as not fixed fails as it says, and each remedy works."""
+
+import copy
+import functools
+
+import pytest
+import torch
+from torch.optim.swa_utils import AveragedModel
+from torch.testing._internal.common_utils import (
+    instantiate_parametrized_tests,
+    parametrize,
+    run_tests,
+)
+
+from harness.case import RankTest, apis, device, needs
+from harness.docs import run_page
+from harness.libraries import shard_layers, tiny
+from harness.models import WIDTH, Block, Net, shard, tied_net
+from harness.processes import ROOT
+from harness.twins import Twins, assert_same_state, from_every_rank
+
+pytestmark = pytest.mark.standalone
+PAGE = "docs/errors.md"
+
+
+def remedy(section, **names):
+    return run_page(PAGE, section, **names)
+
+
+class Tapped(Block):
+    def forward(self, x):
+        self.hidden = self.mix(self.leaf(x))
+        return torch.tanh(self.hidden)
+
+
+class Returning(Block):
+    def forward(self, x):
+        hidden = self.mix(self.leaf(x))
+        return torch.tanh(hidden), hidden
+
+
+def with_decoder(kind):
+    net = Net()
+    net.decoder = kind()
+    return net
+
+
+def sharded_as_a_block(net, api, **options):
+    return shard(net, api, by_hand=True, **options)
+
+
+@instantiate_parametrized_tests
+class TestRemedies(RankTest):
+    def fails_with(self, words):
+        self.assertIn(words, " ".join((ROOT / PAGE).read_text().split()))
+        return self.assertRaisesRegex(Exception, words)
+
+    def is_silently_wrong(self):
+        return self.assertRaisesRegex(AssertionError, "differs from the twin's")
+
+    @parametrize("api", apis())
+    def test_deepcopy_and_averaged_model(self, api):
+        words = "another view of its base" if api == 1 else "FSDP does not support deepcopy"
+        for duplicate in (copy.deepcopy, AveragedModel):
+            with self.fails_with(words):
+                duplicate(Twins(api).model)
+        names = {}
+
+        def sharder(net, _):
+            section = "deepcopy and AveragedModel"
+            names.update(remedy(section, plain=net, shard=functools.partial(shard, api=api)))
+            return names["model"]
+
+        twins = Twins(api, sharder=sharder)
+        averages = names["averaged"], AveragedModel(twins.twin, use_buffers=True)
+        averages[1].update_parameters(twins.twin)
+        for _ in range(2):
+            twins.train()
+            for average, model in zip(averages, twins):
+                average.update_parameters(model)
+            with torch.no_grad():
+                x = twins.batches()[0]
+                self.assertEqual(*(average(x) for average in averages))
+
+    @parametrize("api", apis())
+    def test_a_weight_used_as_a_tensor(self, api):
+        twins = Twins(api, **({"use_orig_params": True} if api == 1 else {}))
+        with self.fails_with("size mismatch" if api == 1 else "mixed torch.Tensor and DTensor"):
+            twins.batches()[0] @ twins.model.head.weight.T
+        section = "A weight used as a tensor"
+        twins.train(lambda model, x: remedy(section, model=model, x=x)["logits"])
+
+    @needs("fsdp2")
+    def test_full_tensor_in_a_loss(self):
+        twins = Twins(2)
+        twins.backward(
+            lambda model, x: (
+                x @ (model.head.weight if model is twins.twin else model.head.weight.full_tensor())
+            )
+        )
+        with self.is_silently_wrong():
+            twins.assert_same()
+
+    @parametrize("api", apis())
+    def test_a_norm(self, api):
+        twins = Twins(api)
+        self.assertNotEqual(*from_every_rank(next(twins.model.parameters()).norm().item()))
+        norm = remedy("p.norm().item() differs between ranks", model=twins.model)["norm"]
+        self.assertEqual(norm, twins.twin.head.weight.norm().item())
+
+    @parametrize("api", apis())
+    def test_saving_on_rank_0(self, api):
+        twins, path = Twins(api), self.folder / "model.pt"
+        if api == 2 and self.rank == 0:
+            torch.save(twins.model.state_dict(), path)
+            self.assertLess(
+                len(torch.load(path, weights_only=False)["head.bias"].to_local()), WIDTH
+            )
+        remedy("save_pretrained, or torch.save on rank 0", model=twins.model, path=path)
+        if self.rank == 0:
+            assert_same_state(torch.load(path, map_location=device()), twins.twin.state_dict())
+
+    @pytest.mark.libraries
+    def test_save_pretrained(self):
+        torch.manual_seed(0)
+        twin = tiny("llama").to(device())
+        model = shard_layers(copy.deepcopy(twin), 2)
+        section = "save_pretrained, or torch.save on rank 0"
+        state = remedy(section, model=model, path=self.folder / "model.pt")["state"]
+        if self.rank == 0:
+            with self.fails_with("data pointer on an invalid python storage"):
+                model.save_pretrained(self.folder / "shards")
+            model.save_pretrained(self.folder, state_dict=state)
+            loaded = type(twin).from_pretrained(self.folder).to(device())
+            assert_same_state(loaded.state_dict(), twin.state_dict())
+
+    @parametrize("api", apis())
+    def test_tied_weights(self, api):
+        def tied_across_units():
+            net = Net()
+            net.decoder.mix.weight = net.head.weight
+            return net
+
+        with self.assertRaisesRegex(
+            Exception, "differs from the twin's|already managed by another"
+        ):
+            Twins(api, tied_across_units).train()
+        Twins(api, tied_net).train()
+
+    @parametrize("api", apis())
+    def test_double_backward(self, api):
+        def exact(model, x):
+            return torch.autograd.grad(model(x.requires_grad_()).sum(), x, create_graph=True)[0]
+
+        def estimated(model, x):
+            return remedy("Double backward", model=model, x=x, step=1e-4, direction=x.flip(0))
+
+        twins = Twins(api, lambda: Net().double())
+        twins.train(lambda model, x: estimated(model, x)["penalty"])
+        x = twins.batches()[0]
+        slope = torch.autograd.functional.jvp(twins.twin, x, x.flip(0))[1]
+        self.assertEqual(estimated(twins.model, x)["slope"], slope)
+        with self.fails_with("out of bounds for storage of size 0"):
+            Twins(api).backward(exact)
+
+    @parametrize("api", apis())
+    def test_a_loss_on_an_inner_tensor(self, api):
+        def tapped(model, x):
+            model(x)
+            return model.decoder.hidden
+
+        twins = Twins(api, lambda: with_decoder(Returning), sharded_as_a_block)
+        twins.train(lambda model, x: model.decoder(model.encoder(x))[1])
+        with self.fails_with("out of bounds for storage of size 0"):
+            Twins(api, lambda: with_decoder(Tapped), sharded_as_a_block).backward(tapped)
+
+
+if __name__ == "__main__":
+    run_tests()
