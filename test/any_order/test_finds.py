@@ -10,7 +10,7 @@ from torch.testing._internal.common_utils import (
 )
 
 from harness.case import RankTest, apis
-from harness.models import Leaf, low_precision, rootless, wide_net, wrap
+from harness.models import Leaf, Net, low_precision, rootless, wide_net, wrap
 from harness.twins import Twins, through
 from torch_overrides import no_sync
 
@@ -46,6 +46,18 @@ class TestFinds(RankTest):
         twins.backward(lambda model, x: model.head(model.encoder[1](x)))
         self.assertEqual(len(list(twins.model.parameters())), len(list(twins.twin.parameters())))
         twins.assert_same()
+
+    def test_a_frozen_unsharded_unit_around_a_trainable_one_keeps_its_parameters(self):
+        def frozen():
+            net = Net()
+            net.decoder.mix.requires_grad_(False)
+            return net
+
+        options = {"sharding_strategy": ShardingStrategy.NO_SHARD, "use_orig_params": True}
+        twins = Twins(net=frozen, **options)
+        twins.backward(through("decoder"))
+        self.assertEqual(len(list(twins.model.parameters())), len(list(twins.twin.parameters())))
+        twins.train()
 
     def test_a_model_wrapped_after_its_buffers_were_cast_saves_them_in_full_precision(self):
         options = low_precision(1, torch.float32)

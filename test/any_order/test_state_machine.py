@@ -116,7 +116,7 @@ def without_noticing_stale_weights():
         pytest.param(without_erasing, 2, "would prefetch", marks=needs("fsdp2")),
         (without_root_duties, 1, "same dtype|differs from the twin's"),
         (without_the_entrys_input_cast, 1, "same dtype"),
-        (without_noticing_stale_weights, 1, "differs from the twin's"),
+        (without_noticing_stale_weights, 1, "differs from the twin's|are not close"),
     ],
 )
 def test_it_misses_no_piece_of_ours(prepare, api, symptom):

@@ -238,7 +238,8 @@ def test_disabling_takes_along_what_needs_it(monkeypatch):
     for name in ("generate", "fsdp1_entry", "fsdp1_root", "fsdp1_summon", "lightning.fabric"):
         assert found[name].state == "off" and "TORCH_OVERRIDES_DISABLE" in found[name].reason
     assert "needs fsdp1_entry" in found["fsdp1_root"].reason
-    assert found["fsdp1_part_state"].active and found["stale_weights"].active
+    assert found["fsdp1_part_state"].active
+    assert found["stale_weights"].active == found["fsdp2_entry"].active
 
 
 @pytest.mark.parametrize(

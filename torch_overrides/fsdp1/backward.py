@@ -193,15 +193,17 @@ def _finalise(tree: Tree) -> None:
         if handle._offload_params and not handle.flat_param._post_backward_called
         if handle._training_state is not HandleTrainingState.BACKWARD_PRE
     ]
-    # Torch takes an unsharded unit for idle, although a prefetch has left views on its modules.
-    prefetched = [
+    # Torch takes a NO_SHARD unit for idle, although its modules hold views in place of parameters
+    # if it was prefetched in vain, or prepared for a backward that gave it no gradient.
+    with_views = [
         unit
         for unit in reached
-        if (each := unit.fsdp._handle) and each._prefetched and not each.uses_sharded_strategy
+        if (each := unit.fsdp._handle) and not each.uses_sharded_strategy
+        if each._prefetched or each._training_state is HandleTrainingState.BACKWARD_PRE
     ]
     with lead.acting_as_root(list(reached)):
         _runtime_utils._post_backward_final_callback(lead.fsdp, lead.fsdp)
-    for unit in prefetched:
+    for unit in with_views:
         unit.make_idle(free=False)
     for flat_param, gradient in not_reduced:
         flat_param.grad = gradient
