@@ -9,7 +9,7 @@ from torch.testing._internal.common_utils import (
     run_tests,
 )
 
-from harness.case import RankTest, apis
+from harness.case import RankTest, apis, needs
 from harness.models import Leaf, Net, low_precision, rootless, wide_net, wrap
 from harness.twins import Twins, through
 from torch_overrides import no_sync
@@ -30,6 +30,14 @@ class TestFinds(RankTest):
     @parametrize("api", apis())
     def test_an_inner_units_backward_ends_the_loose_parameters_accumulation(self, api):
         self.accumulate(api, "head", "decoder.leaf")
+
+    @needs("fsdp2")
+    def test_a_units_layers_accumulate_in_different_precisions(self):
+        twins = Twins(2, wide_net(2), **low_precision(2, torch.float32))
+        for last in ("", "branch.1"):
+            with no_sync(twins.model):
+                twins.backward(through("head"))
+            twins.train(through(last), steps=1)
 
     def test_a_parts_backward_prefetches_from_a_root_forward_that_has_none(self):
         twins = Twins(backward_prefetch=BackwardPrefetch.BACKWARD_POST)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 
 from ..core.passes import WATCHERS, Role
@@ -42,6 +44,8 @@ def _finalise_every_unit(original: Function) -> Function:
         if unused_prefetches:  # torch has freed them, and the next gather may reuse the memory
             compute = self._device_handle.current_stream()
             order_streams(first=[compute], then=gather_streams(self._comm_ctx))
+        for group in groups if unit.tree.unsynced else ():
+            _prepare_for_mixed_dtypes(group)
         if unit.tree.forward is not None and context.iter_forward_root is None:
             unit.tree.forward.end(backward_follows=True)
         unit.tree.awaiting.clear()
@@ -66,6 +70,20 @@ def _mark_what_is_left_to_reduce(groups: list[Group]) -> None:
             and any(param._unsharded_param.grad is not None for param in group.fsdp_params)
         ):
             group._training_state = PRE_BACKWARD  # a second reentrant checkpoint gave it more
+
+
+def _prepare_for_mixed_dtypes(group: Group) -> None:
+    """Torch refuses to reduce accumulated gradients beside fresh ones in a lower precision."""
+    fresh = [p for p in group.fsdp_params if p.__dict__.get("unsharded_accumulated_grad") is None]
+
+    def post_backward(*args: Any) -> None:
+        del group.post_backward
+        for param in fresh:
+            param.to_accumulated_grad_if_needed()
+        group.post_backward(*args)
+
+    if 0 < len(fresh) < len(group.fsdp_params):  # only some of the unit's layers ran
+        group.__dict__["post_backward"] = post_backward
 
 
 def _reduce_left_behind(leader: Fsdp2Unit) -> None:
