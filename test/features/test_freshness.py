@@ -160,6 +160,8 @@ class TestEdits(RankTest):
         twins.infer()
         twins.step()
         twins.infer()
+        twins.step()  # with no gradients, which the rank with empty pieces cannot know
+        twins.train()
 
     @standalone
     @needs("fsdp2")

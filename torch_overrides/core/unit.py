@@ -256,7 +256,7 @@ class Unit(abc.ABC):
         return False
 
     def may_miss_a_step(self) -> bool:
-        """Whether an optimizer may now change other ranks' shards, and touch nothing of ours."""
+        """Whether a step may now change some ranks' shards only. All ranks answer alike."""
         return False
 
     # Torch lists the units that have finished a forward, and prefetches by that list in backward.

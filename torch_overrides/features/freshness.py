@@ -166,14 +166,10 @@ class _Freshness:
 
     @traced
     def _after_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        """Only for a rank whose piece of the stepped weights is empty, and so shows no edit."""
+        """A rank whose piece of the stepped weights is empty shows no edit, so all assume one."""
         if not is_compiling() and self._unseen_steps:
             for param in (param for group in optimizer.param_groups for param in group["params"]):
-                if (
-                    param.numel() == 0
-                    and param.requires_grad
-                    and (stamp := self._unseen_steps.get(id(param)))
-                ):
+                if param.requires_grad and (stamp := self._unseen_steps.get(id(param))):
                     stamp.was_stepped = True
 
 

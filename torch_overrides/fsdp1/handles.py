@@ -47,3 +47,14 @@ def forget_order(handles: list[Handle]) -> None:
     """Drop the handles' places in an execution order that has been replaced."""
     for handle in handles:
         handle._pre_forward_order_index = handle._post_forward_index = None
+
+
+def leaves_out_a_rank(handle: Handle) -> bool:
+    """Whether there are trainable weights, but some rank's shard holds nothing of them."""
+    flat_param, ranks = handle.flat_param, set[int]()
+    params, shard_size, start = iter(flat_param._params), flat_param._local_shard.numel(), 0
+    for numel, is_padding in zip(flat_param._numels_with_padding, flat_param._is_padding_mask):
+        if not is_padding and next(params).requires_grad and numel:
+            ranks.update(range(start // shard_size, (start + numel - 1) // shard_size + 1))
+        start += numel
+    return 0 < len(ranks) < handle.world_size

@@ -30,6 +30,7 @@ from .handles import (
     HOOK_STATE,
     handles_of,
     is_gathered,
+    leaves_out_a_rank,
     must_gather,
     reshards_after_forward,
     storage_is_current,
@@ -315,10 +316,11 @@ class Fsdp1Unit(Unit):
         return self.has_unclipped_gradients and not any(param.numel() for param in trainable)
 
     def may_miss_a_step(self) -> bool:
-        flat_param = self.fsdp._handle.flat_param
-        is_empty = [each.numel() == 0 for each in flat_param._params or () if each.requires_grad]
+        handle = self.fsdp._handle
         # A rank whose trainable pieces are all empty cannot tell whether there are gradients.
-        return any(is_empty) and (all(is_empty) or flat_param.grad is not None)
+        return handle._use_orig_params and (
+            handle.flat_param.grad is not None or leaves_out_a_rank(handle)
+        )
 
     def release(self) -> None:
         handle = self.fsdp._handle
