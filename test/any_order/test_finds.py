@@ -9,7 +9,7 @@ from torch.testing._internal.common_utils import (
     run_tests,
 )
 
-from harness.case import RankTest, apis, needs
+from harness.case import RankTest, apis, fault, needs
 from harness.models import Leaf, Net, low_precision, rootless, wide_net, wrap
 from harness.twins import Twins, through
 from torch_overrides import no_sync
@@ -39,6 +39,7 @@ class TestFinds(RankTest):
                 twins.backward(through("head"))
             twins.train(through(last), steps=1)
 
+    @fault("a unit is left (in a pass|prefetched)")
     def test_a_parts_backward_prefetches_from_a_root_forward_that_has_none(self):
         twins = Twins(backward_prefetch=BackwardPrefetch.BACKWARD_POST)
         twins.losses()

@@ -1,5 +1,6 @@
 """Choose the target before torch is imported: see CONTRIBUTING.md for the three of them."""
 
+import contextlib
 import os
 import sys
 
@@ -23,6 +24,10 @@ os.environ["TORCH_OVERRIDES"] = "1" if TARGET == "overrides" else "0"
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("DISTRIBUTED_TESTS_DEFAULT_TIMEOUT", "180")
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+# On few cores, gloo's polling thread interrupts the thread whose lock it then spins on. Linux's
+# batch policy, which ranks inherit, stops that. It is only for speed, so a refusal does no harm.
+with contextlib.suppress(AttributeError, OSError):
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 import torch_overrides  # noqa: E402
 

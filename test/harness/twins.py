@@ -173,7 +173,8 @@ class Twins:
         for unit in FSDP.fsdp_modules(self.model):
             assert unit.training_state.name == "IDLE", unit.training_state
             if (handle := unit._handle) is not None:
-                assert handle._training_state.name == "IDLE" and not handle._prefetched
+                assert handle._training_state.name == "IDLE", "a unit is left in a pass"
+                assert not handle._prefetched, "a unit is left prefetched"
                 gathered = getattr(handle.flat_param, "_full_param_padded", torch.empty(0))
                 # No backward frees a frozen unit that keeps its weights after forward.
                 if not handle.flat_param.requires_grad and _keeps_weights(unit, self.model):
