@@ -4,14 +4,14 @@ TORCH := 2.13.0
 RUN := $(VENV)/bin/python
 INSTALL := $(RUN) -m pip install --quiet torch==$(TORCH)
 
-.PHONY: demo test lint matrix soak bench
+.PHONY: demo test lint matrix prefixes soak bench
 
 demo: $(VENV)/.base
 	@$(RUN) examples/demo.py
 
 # The suite with the overrides; then the root tests on stock torch and on torch with patches/0001.
 test: $(VENV)/.test
-	$(RUN) -m pytest -q
+	$(RUN) -m pytest -q -m "not slow"
 	TEST_TARGET=stock $(RUN) -m pytest -q test/fsdp1/test_root.py
 	$(RUN) tools/series.py test --only-first
 
@@ -24,6 +24,10 @@ lint: $(VENV)/.test
 # VERSIONS="2.6.0 latest" picks some.
 matrix: $(VENV)/.uv
 	$(RUN) -m tools.matrix $(VERSIONS)
+
+# PREFIXES="1 3" picks some.
+prefixes: $(VENV)/.uv
+	$(RUN) -m tools.matrix --prefixes $(PREFIXES)
 
 soak: $(VENV)/.test
 	PYTHONPATH=test:. $(RUN) -m any_order.soak

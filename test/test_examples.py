@@ -5,7 +5,7 @@ import pytest
 from harness.features import FEATURES
 from harness.processes import TORCHRUN, run
 
-pytestmark = pytest.mark.standalone
+pytestmark = [pytest.mark.standalone, pytest.mark.slow]
 
 
 def test_demo():

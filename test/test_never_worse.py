@@ -7,6 +7,7 @@ import sys
 import threading
 import types
 
+import pytest
 import torch
 from torch import nn
 from torch.distributed import fsdp
@@ -219,6 +220,7 @@ class TestOtherModels(RankTest):
         self.assertEqual(plain.apply(lambda _: None)[0].bias.count_nonzero(), 0)
         del sharded
 
+    @pytest.mark.slow
     def test_an_optimizer_steps_while_another_thread_wraps(self):
         param, errors, done = nn.Parameter(torch.zeros(1)), [], threading.Event()
         optimizer = torch.optim.SGD([param], lr=1)

@@ -58,6 +58,7 @@ class TestSideEffects(RankTest):
                 twins.train(through(name))
 
     @pytest.mark.standalone
+    @pytest.mark.slow
     def test_a_thousand_models_are_freed(self):
         alive, x = weakref.WeakSet(), torch.ones(WIDTH, device=device())
         for index in range(1000):

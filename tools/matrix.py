@@ -10,7 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tools.series import BASE_RELEASE, ROOT
+from tools.series import BASE_RELEASE, ROOT, series
 
 DEVELOPMENT_RELEASE = "2.13.0"
 ON_SIMULATED_STREAMS = [
@@ -23,7 +23,8 @@ ON_SIMULATED_STREAMS = [
 VERSIONS = ["2.2.2", "2.4.1", "2.6.0", "2.9.1", "2.11.0", DEVELOPMENT_RELEASE, BASE_RELEASE]
 # conda-forge has CPU builds of these; PyPI's need gigabytes of CUDA libraries.
 ON_CONDA_FORGE = {"2.4.1", "2.6.0", "2.9.1"}
-PYTEST = ["-m", "pytest", "-q", "--tb=short", "--show-capture=no", "-m", "not libraries"]
+PYTEST = ["-m", "pytest", "-q", "--tb=short", "--show-capture=no"]
+CORE = ["-m", "not libraries and not slow"]
 LIBRARIES = ["accelerate", "lightning", "peft", "transformers"]
 OLDER_WITH_LIBRARIES = "2.9.1"
 TEST_PACKAGES = [
@@ -36,6 +37,9 @@ TEST_PACKAGES = [
     "pip",
     "ruff",
 ]
+
+Results = dict[str, tuple[bool, str]]
+"""For each row of the table, whether it passed, and pytest's totals."""
 
 
 def run(*command: str | Path) -> None:
@@ -80,34 +84,54 @@ def outcome(*command: str | Path, target: str = "overrides", **variables: str) -
     return done.returncode == 0, "; ".join(re.sub(r", \d+ warnings?", "", each) for each in totals)
 
 
+def test_release(version: str, folder: Path) -> Results:
+    print(f"== torch {version}", flush=True)
+    python = prepare(version, folder / version)
+    selection = ["-m", "not libraries"] if version == DEVELOPMENT_RELEASE else CORE
+    results = {version: outcome(python, *PYTEST, *selection)}
+    if version == DEVELOPMENT_RELEASE:
+        streams = outcome(python, *PYTEST, *CORE, *ON_SIMULATED_STREAMS, TEST_STREAMS="1")
+        results[f"{version} streams"] = streams
+        install(python, *LIBRARIES, "trl")
+        results[f"{version} TRL"] = outcome(python, *PYTEST, "-m", "trl", TEST_TRL="1")
+    if version == OLDER_WITH_LIBRARIES:
+        install(python, *LIBRARIES)
+        results[f"{version} libraries"] = outcome(python, *PYTEST, "-m", "libraries")
+    if version == BASE_RELEASE:
+        # Some of stock torch's faults abort a rank, which needs no stack dump.
+        stock = ["-m", "not libraries", "-p", "no:faulthandler"]
+        results[f"{version} stock"] = outcome(python, *PYTEST, *stock, target="stock")
+        results |= test_prefix(len(series()), folder)
+    return results
+
+
+def test_prefix(count: int, folder: Path) -> Results:
+    python = prepare(BASE_RELEASE, folder / BASE_RELEASE)
+    install(python, *LIBRARIES)
+    name = f"{BASE_RELEASE} to patch {count}"
+    return {name: outcome(python, "tools/series.py", "test", str(count))}
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("versions", nargs="*", default=VERSIONS, help="releases, or 'latest'")
     parser.add_argument(
+        "--prefixes", nargs="*", type=int, help="test these prefixes of the series instead, or all"
+    )
+    parser.add_argument(
         "--folder", type=Path, default=ROOT / ".matrix", help="for the environments"
     )
     arguments = parser.parse_args()
-    results = {}
-    for version in arguments.versions:
-        print(f"== torch {version}", flush=True)
-        python = prepare(version, arguments.folder.resolve() / version)
-        results[version] = outcome(python, *PYTEST)
-        if version == DEVELOPMENT_RELEASE:
-            streams = outcome(python, *PYTEST, *ON_SIMULATED_STREAMS, TEST_STREAMS="1")
-            results[f"{version} streams"] = streams
-            install(python, *LIBRARIES, "trl")
-            results[f"{version} TRL"] = outcome(python, *PYTEST, "-m", "trl", TEST_TRL="1")
-        if version == OLDER_WITH_LIBRARIES:
-            install(python, *LIBRARIES)
-            results[f"{version} libraries"] = outcome(python, *PYTEST, "-m", "libraries")
-        if version == BASE_RELEASE:
-            # Some of stock torch's faults abort a rank, which needs no stack dump.
-            quiet = ["-p", "no:faulthandler"]
-            results[f"{version} stock"] = outcome(python, *PYTEST, *quiet, target="stock")
-            install(python, *LIBRARIES)
-            results[f"{version} series"] = outcome(python, "tools/series.py", "test")
+    folder = arguments.folder.resolve()
+    results: Results = {}
+    if arguments.prefixes is None:
+        for version in arguments.versions:
+            results |= test_release(version, folder)
+    else:
+        for count in arguments.prefixes or range(1, len(series()) + 1):
+            results |= test_prefix(count, folder)
     for name, (passed, totals) in results.items():
-        print(f"{name:16} {'ok' if passed else 'FAILED':7} {totals}")
+        print(f"{name:18} {'ok' if passed else 'FAILED':7} {totals}")
     return int(not all(passed for passed, _ in results.values()))
 
 

@@ -2,12 +2,13 @@
 
 unpack DIR   make the tree, one commit per patch; PYTHONPATH=DIR runs it
 export DIR   write the tree's commits back to patches/
-test         test each prefix of the series, with the overrides off and then on
+test [N...]  test each prefix, or those of N patches, with the overrides off and then on
 """
 
 from __future__ import annotations
 
 import argparse
+import contextlib
 import difflib
 import importlib.metadata
 import os
@@ -15,6 +16,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -70,12 +72,13 @@ def apply(tree: Path, patch: Path) -> bool:
     return False
 
 
-def unpack(tree: Path) -> None:
+def unpack(tree: Path, count: int | None = None) -> None:
     copy_torch(tree)
-    for patch in series():
+    patches = series()[:count]
+    for patch in patches:
         if not apply(tree, patch):
             sys.exit(f"{patch.name} does not apply to torch {release()}; it is for {BASE_RELEASE}")
-    print(f"{tree} holds torch {release()} and {len(series())} commits")
+    print(f"{tree} holds torch {release()} and {len(patches)} of the patches", flush=True)
 
 
 def export(tree: Path, destination: Path = PATCHES) -> None:
@@ -118,24 +121,27 @@ def check_format(tree: Path) -> None:
             sys.exit(f"{name} needs `ruff format --isolated`")
 
 
-def test(only_first: bool) -> None:
+@contextlib.contextmanager
+def patched_torch(count: int) -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as folder:
         tree = Path(folder, "tree")
-        copy_torch(tree)
-        for count, patch in enumerate(series()[:1] if only_first else series(), start=1):
-            if not apply(tree, patch):
-                sys.exit(f"{patch.name} does not apply to torch {release()}")
-            print(f"== torch {release()} with the first {count} patches", flush=True)
-            check_format(tree)
-            apart = ["--rootdir", str(tree), "--config-file", os.devnull, "-p", "no:cacheprovider"]
-            its_tests = git(tree, "diff", "--name-only", "HEAD~", "test").stdout.strip()
-            run_tests(tree, *apart, tree / its_tests, TORCH_OVERRIDES="0")
-            markers = "patch and not series" if only_first else "not libraries"
-            run_tests(tree, "-m", markers, TEST_TARGET="patched", TEST_PATCHES=str(count))
-            on_top = [] if patch == series()[-1] else ["-m", "not libraries"]
-            if only_first:
-                on_top = ["test/fsdp1/test_root.py", "test/features/make_root/test_checkpoints.py"]
-            run_tests(tree, *on_top, TEST_TARGET="overrides")
+        unpack(tree, count)
+        check_format(tree)
+        yield tree
+
+
+def test_root_fix() -> None:
+    with patched_torch(1) as tree:
+        run_tests(tree, "-m", "patch and not series", TEST_TARGET="patched", TEST_PATCHES="1")
+
+
+def test_prefix(count: int) -> None:
+    with patched_torch(count) as tree:
+        apart = ["--rootdir", str(tree), "--config-file", os.devnull, "-p", "no:cacheprovider"]
+        its_tests = git(tree, "diff", "--name-only", "HEAD~", "test").stdout.strip()
+        run_tests(tree, *apart, tree / its_tests, TORCH_OVERRIDES="0")
+        run_tests(tree, "-m", "not libraries", TEST_TARGET="patched", TEST_PATCHES=str(count))
+        run_tests(tree, TEST_TARGET="overrides")
 
 
 def main() -> None:
@@ -145,14 +151,24 @@ def main() -> None:
     commands = parser.add_subparsers(dest="command", required=True)
     for name in ("unpack", "export"):
         commands.add_parser(name).add_argument("directory", type=Path)
-    commands.add_parser("test").add_argument(
-        "--only-first", action="store_true", help="the first patch, and the tests of its one fix"
+    test = commands.add_parser("test")
+    test.add_argument("counts", nargs="*", type=int, metavar="N")
+    test.add_argument(
+        "--only-first", action="store_true", help="only the root tests, on the first patch"
     )
     arguments = parser.parse_args()
-    if arguments.command == "test":
-        test(arguments.only_first)
+    if arguments.command == "test" and arguments.only_first:
+        test_root_fix()
+    elif arguments.command == "test":
+        prefixes = range(1, len(series()) + 1)
+        if not set(arguments.counts) <= set(prefixes):
+            parser.error(f"N must be from 1 to {len(prefixes)}, the number of patches")
+        for count in arguments.counts or prefixes:
+            test_prefix(count)
+    elif arguments.command == "unpack":
+        unpack(arguments.directory.resolve())
     else:
-        {"unpack": unpack, "export": export}[arguments.command](arguments.directory.resolve())
+        export(arguments.directory.resolve())
 
 
 if __name__ == "__main__":

@@ -49,7 +49,9 @@ def install(source, folder):
     return options
 
 
-@pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
+@pytest.mark.parametrize(
+    "kind", ["wheel", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("sdist", "git"))]
+)
 def test_status_and_the_switch(kind, sources, tmp_path):
     options = install(sources[kind], tmp_path)
     location = run_code("import torch_overrides; print(torch_overrides.__file__)", **options).stdout

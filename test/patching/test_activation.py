@@ -287,6 +287,7 @@ def test_status_shows_each_symptom():
     assert [each.name for each in OVERRIDES if each.symptom not in table] == []
 
 
+@pytest.mark.slow
 def test_asking_for_a_gpu_where_there_is_none_fails_at_once():
     options = {"check": False, "CUDA_VISIBLE_DEVICES": ""}
     done = run("-m", "torch_overrides", "check", "--device", " CUDA", **options)
