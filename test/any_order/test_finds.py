@@ -47,6 +47,26 @@ class TestFinds(RankTest):
         twins.assert_idle(resharded=False)
         twins.train()
 
+    def train_the_decoder_and_then_the_whole(self, twins, prefix=""):
+        twins.backward(through(prefix + "decoder"))
+        twins.assert_idle(resharded=False)
+        twins.step()
+        twins.train()
+
+    def test_a_parts_backward_prefetches_from_a_forward_whose_root_was_replaced(self):
+        twins = Twins(sharder=rootless)
+        twins.losses()
+        twins.extend(nn.Sequential, Leaf())
+        twins.model = wrap(twins.model)
+        twins.renew_optimizers()
+        self.train_the_decoder_and_then_the_whole(twins, "0.")
+
+    def test_a_parts_backward_prefetches_from_a_forward_that_ran_before_adoption(self):
+        twins = Twins()
+        twins.losses(through("encoder"))
+        twins.infer()
+        self.train_the_decoder_and_then_the_whole(twins)
+
     def test_an_unsharded_unit_that_was_prefetched_in_vain_keeps_its_parameters(self):
         options = {"sharding_strategy": ShardingStrategy.NO_SHARD, "use_orig_params": True}
         twins = Twins(**options)

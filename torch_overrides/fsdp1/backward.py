@@ -164,7 +164,8 @@ def _finalise(tree: Tree) -> None:
     # torch reads from this one unit whether to wait for reductions and offloading.
     syncing = [unit for unit in reached if unit.fsdp._sync_gradients] or list(reached)
     lead = ([unit for unit in syncing if unit.fsdp.cpu_offload.offload_params] or syncing)[0]
-    for handle in lead.fsdp._exec_order_data.handles_post_forward_order:
+    finished = list(lead.fsdp._exec_order_data.handles_post_forward_order)
+    for handle in finished:
         handle._post_forward_index = None  # torch is about to clear the list that these index
     for unit in list(tree.unsynced) if lead.fsdp._sync_gradients else ():
         if unit.fsdp._sync_gradients:
@@ -215,6 +216,11 @@ def _finalise(tree: Tree) -> None:
             del tree.awaiting[entry]
         else:
             _put_back_to_wait(entry)
+    # Torch prefetches any finished forward's units, also if its entry is gone or has been adopted.
+    if in_vain := [handle for handle in finished if handle._prefetched]:
+        for unit in tree.members or ():
+            if unit.fsdp._handle in in_vain:
+                unit.make_idle()
 
 
 def _reduce_now(unit: Fsdp1Unit) -> None:
