@@ -227,6 +227,7 @@ def simulated_streams(removed=None):
         (torch.cpu, {"_current_stream": default, "_default_cpu_stream": default}),
         (torch.UntypedStorage, {"resize_": resize_}),
         (getattr(torch, "accelerator", torch.cpu), {"current_stream": torch.cpu.current_stream}),
+        (torch.cuda, {"current_stream": torch.cpu.current_stream}),  # torch 2.6 asks this one
         (_flat_param, {"_no_dispatch_record_stream": checker.record_stream}),
         (_runtime_utils, {"_no_dispatch_record_stream": checker.record_stream}),
     ]

@@ -55,7 +55,14 @@ def _averaging(original: Function) -> Function:
 
 def _without_event(original: Function) -> Function:
     # An unused prefetch's event is awaited on torch.cuda's stream, whatever the device.
-    return lambda *args, **kwargs: original(*args, **kwargs)._replace(all_gather_event=None)
+    does_nothing = torch.cpu.Event  # unlike the events of the suite's simulated streams
+
+    def all_gather(*args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        is_needless = isinstance(result.all_gather_event, does_nothing)
+        return result._replace(all_gather_event=None) if is_needless else result
+
+    return all_gather
 
 
 def _keeping_versions(original: Function) -> Function:
