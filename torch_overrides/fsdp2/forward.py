@@ -35,13 +35,14 @@ def install(patcher: Patcher) -> None:
         _skip_uninitialised,
         takes=["target_fsdp_param_group", "pass_type"],
     )
-    regathers = "is_unsharded" in inspect.unwrap(FSDPState._pre_forward).__code__.co_names
-    patcher.on_revert(UNITS.subscribe(functools.partial(_add_hooks, regathers), Fsdp2Unit))
+    names = inspect.unwrap(FSDPState._pre_forward).__code__.co_names
+    prepares = "is_unsharded" in names and "_cast_forward_inputs" in names
+    patcher.on_revert(UNITS.subscribe(functools.partial(_add_hooks, prepares), Fsdp2Unit))
 
 
-def _add_hooks(torch_regathers: bool, unit: Fsdp2Unit) -> None:
+def _add_hooks(torch_prepares_recomputation: bool, unit: Fsdp2Unit) -> None:
     for module in unit.modules:
-        if not torch_regathers:
+        if not torch_prepares_recomputation:
             hook = functools.partial(_prepare_recomputation, unit)
             unit.hooks.append(module.register_forward_pre_hook(hook, with_kwargs=True))
         if len(unit.modules) > 1:
@@ -105,7 +106,7 @@ def _skip_uninitialised(original: Function) -> Function:
 
 
 def _prepare_recomputation(unit: Fsdp2Unit, _module: nn.Module, args: Any, kwargs: Any) -> Any:
-    """Before 2.13, a unit's second recomputation in one backward finds its weights freed."""
+    """Older releases leave a recomputed unit's inputs uncast, and may leave its weights freed."""
     if unit.state._training_state is not PRE_BACKWARD:
         return None
     unit.gather()
