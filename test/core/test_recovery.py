@@ -40,7 +40,7 @@ class TestForwardOnOneRank(RankTest):
             self.assertEqual(*from_every_rank(gathered_units(twins.model)))
             twins.infer()
 
-    @fault("differs from the twin's|Timed out|by peer")
+    @fault("differs from the twin's|is a view and its base|Timed out|by peer")
     @parametrize("api", apis())
     def test_training_goes_on_after_a_skipped_batch(self, api):
         for config, grad in itertools.product(CONFIGS[api], (False, True)):
