@@ -10,8 +10,9 @@ demo: $(VENV)/.base
 	@$(RUN) examples/demo.py
 
 # The suite with the overrides; then the root tests on stock torch and on torch with patches/0001.
+test: export TEST_QUICK ?= 1
 test: $(VENV)/.test
-	$(RUN) -m pytest -q -m "not slow"
+	$(RUN) -m pytest -q
 	TEST_TARGET=stock $(RUN) -m pytest -q test/fsdp1/test_root.py
 	$(RUN) tools/series.py test --only-first
 

@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from harness import DEVICE_TYPE, PATCHES, RUNS_TRL, TARGET
+from harness import DEVICE_TYPE, IS_QUICK, PATCHES, RUNS_TRL, TARGET
 from harness.features import FEATURES
 from harness.stock import FAULTS
 from torch_overrides.selfcheck.ranks import backend_for
@@ -15,6 +15,8 @@ def _applies(item):
     if not all(FEATURES[mark.args[0]] for mark in item.iter_markers("needs")):
         return False
     if item.get_closest_marker("trl") and not RUNS_TRL:
+        return False
+    if IS_QUICK and (item.get_closest_marker("slow") or item.get_closest_marker("slowest")):
         return False
     if item.get_closest_marker("standalone"):
         return TARGET == "overrides"

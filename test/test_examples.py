@@ -5,7 +5,7 @@ import pytest
 from harness.features import FEATURES
 from harness.processes import TORCHRUN, run
 
-pytestmark = [pytest.mark.standalone, pytest.mark.slow]
+pytestmark = [pytest.mark.standalone, pytest.mark.slowest]
 
 
 def test_demo():

@@ -115,6 +115,7 @@ class TestGenerateMeansTheSame(RankTest):
         for config in ({}, {"reshard_after_forward": True}):
             Twins(2, Policy, **config).train(lambda model, x: (model.generate(x), model.kept)[1])
 
+    @pytest.mark.slow
     @parametrize("api", apis())
     def test_a_compiled_block_calls_it(self, api):
         class Noise(nn.Module):
@@ -220,7 +221,7 @@ class TestOtherModels(RankTest):
         self.assertEqual(plain.apply(lambda _: None)[0].bias.count_nonzero(), 0)
         del sharded
 
-    @pytest.mark.slow
+    @pytest.mark.slowest
     def test_an_optimizer_steps_while_another_thread_wraps(self):
         param, errors, done = nn.Parameter(torch.zeros(1)), [], threading.Event()
         optimizer = torch.optim.SGD([param], lr=1)

@@ -41,6 +41,7 @@ class TestSideEffects(RankTest):
         twins.train(steps=3)
         return sizes
 
+    @pytest.mark.slow
     @pytest.mark.standalone
     @parametrize("api", apis())
     @parametrize("whole", [True, False])
@@ -49,6 +50,7 @@ class TestSideEffects(RankTest):
         torch_overrides.revert()
         self.assertEqual(ours, self.graphs_compiled(api, whole))
 
+    @pytest.mark.slow
     @parametrize("api", apis())
     def test_compiled_model_entered_through_a_part(self, api):
         for sharder in (shard, rootless):
@@ -58,7 +60,7 @@ class TestSideEffects(RankTest):
                 twins.train(through(name))
 
     @pytest.mark.standalone
-    @pytest.mark.slow
+    @pytest.mark.slowest
     def test_a_thousand_models_are_freed(self):
         alive, x = weakref.WeakSet(), torch.ones(WIDTH, device=device())
         for index in range(1000):

@@ -24,7 +24,7 @@ VERSIONS = ["2.2.2", "2.4.1", "2.6.0", "2.9.1", "2.11.0", DEVELOPMENT_RELEASE, B
 # conda-forge has CPU builds of these; PyPI's need gigabytes of CUDA libraries.
 ON_CONDA_FORGE = {"2.4.1", "2.6.0", "2.9.1"}
 PYTEST = ["-m", "pytest", "-q", "--tb=short", "--show-capture=no"]
-CORE = ["-m", "not libraries and not slow"]
+CORE = ["-m", "not libraries and not slowest"]
 LIBRARIES = ["accelerate", "lightning", "peft", "transformers"]
 OLDER_WITH_LIBRARIES = "2.9.1"
 TEST_PACKAGES = [

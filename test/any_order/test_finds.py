@@ -39,19 +39,17 @@ class TestFinds(RankTest):
                 twins.backward(through("head"))
             twins.train(through(last), steps=1)
 
-    @fault("a unit is left (in a pass|prefetched)")
-    def test_a_parts_backward_prefetches_from_a_root_forward_that_has_none(self):
-        twins = Twins(backward_prefetch=BackwardPrefetch.BACKWARD_POST)
-        twins.losses()
-        twins.backward(through("decoder"))
-        twins.assert_idle(resharded=False)
-        twins.train()
-
     def train_the_decoder_and_then_the_whole(self, twins, prefix=""):
         twins.backward(through(prefix + "decoder"))
         twins.assert_idle(resharded=False)
         twins.step()
         twins.train()
+
+    @fault("a unit is left (in a pass|prefetched)")
+    def test_a_parts_backward_prefetches_from_a_root_forward_that_has_none(self):
+        twins = Twins(backward_prefetch=BackwardPrefetch.BACKWARD_POST)
+        twins.losses()
+        self.train_the_decoder_and_then_the_whole(twins)
 
     def test_a_parts_backward_prefetches_from_a_forward_whose_root_was_replaced(self):
         twins = Twins(sharder=rootless)

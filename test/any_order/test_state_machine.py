@@ -6,6 +6,7 @@ from any_order.stock import DELIBERATE, Comparison, become_stock
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import _runtime_utils
 
+from harness import IS_QUICK
 from harness.case import needs
 from harness.processes import ROOT
 from torch_overrides.core.passes import Footprint
@@ -15,9 +16,10 @@ pytestmark = pytest.mark.standalone
 
 
 def test_any_order():
+    programs = 40 if IS_QUICK else 100
     with Ranks(2) as ranks, Ranks(2, become_stock) as stock:
-        compared = explore(Comparison(ranks, stock), programs=100, random_seed=0)
-    assert ranks.programs >= 100 and compared >= 200
+        compared = explore(Comparison(ranks, stock), programs, random_seed=0)
+    assert ranks.programs >= programs and compared >= 2 * programs
 
 
 @needs("simulated_streams")
@@ -73,6 +75,7 @@ def test_it_catches(prepare):
     assert not str(caught.value).startswith("build")
 
 
+@pytest.mark.slow
 def test_torch_calls_alone_pass_with_the_overrides():
     """So the failures above come from the missing fix."""
     with Ranks(2) as ranks:

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 from types import SimpleNamespace
 
+import pytest
 import torch
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
     CheckpointImpl,
@@ -168,6 +169,7 @@ class TestEntry(RankTest):
                 twins.backward(through("encoder"))
             twins.train(through("decoder"), steps=1)
 
+    @pytest.mark.slow
     @parametrize("api", apis())
     def test_the_next_root_step_issues_the_collectives_of_a_clean_run(self, api):
         for config in configs(api):

@@ -11,6 +11,7 @@ from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
 import torch_overrides
 
+from . import IS_QUICK
 from .case import device
 
 WIDTH = 5  # odd, so that shards need padding
@@ -71,6 +72,8 @@ FSDP1_CONFIGS = [
     )
     for orig in (False, True)
 ]
+if IS_QUICK:  # each strategy once; the tests that name no options cover FULL_SHARD's other case
+    FSDP1_CONFIGS = [FSDP1_CONFIGS[at] for at in (1, 2, 5)]
 FSDP2_CONFIGS = [{}, {"reshard_after_forward": False}]
 CONFIGS = {1: FSDP1_CONFIGS, 2: FSDP2_CONFIGS}
 

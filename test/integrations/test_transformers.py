@@ -100,6 +100,7 @@ class TestGenerate(RankTest):
             twins.infer(lambda model, x: generated(unwrap(model), x))
             twins.train(logits, steps=1)
 
+    @pytest.mark.slow
     @parametrize("api", apis())
     @parametrize("kind", ["gpt2", "llama", "t5"])
     @parametrize("accelerated", [False, True])

@@ -50,7 +50,7 @@ def install(source, folder):
 
 
 @pytest.mark.parametrize(
-    "kind", ["wheel", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("sdist", "git"))]
+    "kind", ["wheel", *(pytest.param(kind, marks=pytest.mark.slowest) for kind in ("sdist", "git"))]
 )
 def test_status_and_the_switch(kind, sources, tmp_path):
     options = install(sources[kind], tmp_path)
@@ -75,6 +75,7 @@ def test_the_switch_when_wrapt_is_in_a_later_site_directory(sources, tmp_path):
     assert (done.stdout.split(), done.stderr) == (["True", "False"], "")
 
 
+@pytest.mark.slow
 def test_check_from_the_wheel(sources, tmp_path):
     table = run("-m", "torch_overrides", "check", **install(sources["wheel"], tmp_path)).stdout
     assert (
@@ -82,6 +83,7 @@ def test_check_from_the_wheel(sources, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_the_switch_reaches_launched_processes(tmp_path):
     script = tmp_path / "unedited.py"
     script.write_text(

@@ -70,6 +70,7 @@ def test_imported_after_fsdp_and_after_a_from_import():
     """)
 
 
+@pytest.mark.slow
 def test_dynamo_imported_before_fsdp_skips_our_wrappers_and_traces_state_dict():
     run_code("""
         import torch_overrides, torch._dynamo, torch.distributed as dist
@@ -92,6 +93,7 @@ def test_dynamo_imported_before_fsdp_skips_our_wrappers_and_traces_state_dict():
     """)
 
 
+@pytest.mark.slow
 def test_a_name_for_torchs_clipping_that_was_taken_before_the_import():
     run_code("""
         import sys, torch
@@ -105,6 +107,7 @@ def test_a_name_for_torchs_clipping_that_was_taken_before_the_import():
     """)
 
 
+@pytest.mark.slow
 def test_a_public_function_imported_first():
     run_code("""
         from torch_overrides import make_root, status
@@ -170,6 +173,7 @@ def test_a_newer_torch_applies_and_warns_once():
     assert states()["fsdp1_root"] == "active"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
@@ -206,6 +210,7 @@ def test_switch_values(monkeypatch):
         assert read_switch() is None
 
 
+@pytest.mark.slow
 def test_status_says_why_not():
     report = json.loads(
         run("-m", "torch_overrides", "status", "--json", TORCH_OVERRIDES="off").stdout
@@ -215,6 +220,7 @@ def test_status_says_why_not():
     assert not root["active"] and "TORCH_OVERRIDES" in root["reason"]
 
 
+@pytest.mark.slow
 def test_check_fails_while_a_fault_remains(monkeypatch, capsys):
     from torch_overrides.selfcheck import runner
 
@@ -282,12 +288,13 @@ def test_the_catalog_lists_every_replaced_symbol():
         assert always <= set(patcher.symbols) <= {each.rstrip("†") for each in listed[name]}, name
 
 
+@pytest.mark.slow
 def test_status_shows_each_symptom():
     table = run("-m", "torch_overrides", "status").stdout
     assert [each.name for each in OVERRIDES if each.symptom not in table] == []
 
 
-@pytest.mark.slow
+@pytest.mark.slowest
 def test_asking_for_a_gpu_where_there_is_none_fails_at_once():
     options = {"check": False, "CUDA_VISIBLE_DEVICES": ""}
     done = run("-m", "torch_overrides", "check", "--device", " CUDA", **options)

@@ -2,6 +2,7 @@
 
 import itertools
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -129,6 +130,7 @@ class TestCheckpoints(RankTest):
         continue_twin(stopped, resumed)
         resumed.train()
 
+    @pytest.mark.slow
     @parametrize("api", apis())
     def test_between_stock_torch_and_the_patches(self, api):
         for at, (made_root, written_with) in enumerate(itertools.product((True, False), repeat=2)):
