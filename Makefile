@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+SEED ?= 1
 TORCH := 2.13.0
 RUN := $(VENV)/bin/python
 INSTALL := $(RUN) -m pip install --quiet torch==$(TORCH)
@@ -30,8 +31,9 @@ matrix: $(VENV)/.uv
 prefixes: $(VENV)/.uv
 	$(RUN) -m tools.matrix --prefixes $(PREFIXES)
 
+# SEED=100 draws other programs.
 soak: $(VENV)/.test
-	PYTHONPATH=test:. $(RUN) -m any_order.soak
+	PYTHONPATH=test:. $(RUN) -m any_order.soak --seed $(SEED)
 
 bench: $(VENV)/.base
 	$(RUN) -m benchmarks.run

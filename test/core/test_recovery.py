@@ -5,14 +5,17 @@ import itertools
 import warnings
 
 import torch
+from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
     run_tests,
 )
 
-from harness.case import RankTest, apis, control, fault
-from harness.models import CONFIGS, Leaf, part_of, wrap
+from harness.case import RankTest, apis, control, device, fault, standalone
+from harness.models import CONFIGS, Leaf, Net, part_of, rootless, wrap
+from harness.recording import collectives_of
 from harness.twins import Twins, from_every_rank, gathered_units, through
 
 
@@ -70,6 +73,78 @@ class TestForwardOnOneRank(RankTest):
                 x = torch.ones_like(twins.twin.bias)
                 self.assertEqual(twins.model(x), twins.twin(x))
         twins.train()
+
+
+@standalone
+@instantiate_parametrized_tests
+class TestTheOutputThatOneRankNeverSees(RankTest):
+    """The rank that raises must go on to prefetch as the others do."""
+
+    def skip_a_batch(self, twins, name, ending=None, call=None, finished=0, input_grad=False):
+        """``ending`` changes the output of the part ``name``, which then raises on one rank."""
+        twins.infer()
+        part, x = part_of(twins.model, name), twins.batches()[self.rank]
+        inner, call = part.module if isinstance(part, FSDP) else part, call or through(name)
+        with inner.register_forward_hook(lambda _, __, out: ending and ending(out), prepend=True):
+            for _ in range(finished):
+                call(twins.model, x)
+            raises = fail if self.rank == 0 else lambda *_: None
+            with inner.register_forward_hook(raises, prepend=True), contextlib.suppress(KeyError):
+                call(twins.model, x.requires_grad_(input_grad))
+        log = collectives_of(lambda: twins.backward(through("encoder")))
+        self.assertEqual(*from_every_rank((log, gathered_units(twins.model))))
+        twins.assert_same()
+
+    def frozen(self, api, name="decoder"):
+        def net():
+            made = Net()
+            part_of(made, name).requires_grad_(False)
+            return made
+
+        return Twins(api, net, **({"use_orig_params": True} if api == 1 else {}))
+
+    @parametrize("api", apis())
+    def test_a_frozen_part(self, api):
+        self.skip_a_batch(self.frozen(api), "decoder")
+        self.skip_a_batch(self.frozen(api), "decoder", lambda out: (out, object()))
+        self.skip_a_batch(self.frozen(api), "decoder", finished=1, input_grad=True)
+
+    @parametrize("api", apis())
+    def test_a_frozen_part_whose_output_has_a_graph(self, api):
+        prompt = torch.zeros((), requires_grad=True)
+        self.skip_a_batch(self.frozen(api), "decoder", lambda out: out + prompt, finished=1)
+
+    @parametrize("api", apis())
+    def test_a_frozen_part_with_an_unsharded_adapter(self, api):
+        twins = self.frozen(api)
+        twins.infer()
+        for model in (twins.plain, twins.twin):
+            model.decoder.mix.adapter = nn.Parameter(torch.zeros((), device=device()))
+        self.skip_a_batch(twins, "decoder", lambda out: out + twins.plain.decoder.mix.adapter)
+
+    @parametrize("api", apis())
+    def test_a_hand_wrapped_model(self, api):
+        self.skip_a_batch(Twins(api, sharder=rootless), "")
+
+    @parametrize("api", apis())
+    def test_a_trainable_part_whose_output_has_no_graph(self, api):
+        for ending in (torch.detach, lambda out: (out.detach(), object())):
+            self.skip_a_batch(Twins(api), "decoder", ending, finished=1)
+
+    @parametrize("api", apis())
+    def test_a_root_whose_output_has_no_graph(self, api):
+        self.skip_a_batch(Twins(api), "", torch.detach, finished=1)
+
+    @parametrize("api", apis())
+    def test_a_layer_that_is_no_unit(self, api):
+        self.skip_a_batch(Twins(api), "head")
+        self.skip_a_batch(self.frozen(api, "head"), "head")
+
+    @parametrize("api", apis())
+    def test_generate_after_a_forward_with_gradients(self, api):
+        twins = Twins(api)
+        twins.train(steps=1)
+        self.skip_a_batch(twins, "head", call=lambda model, x: model.generate(x, steps=0))
 
 
 @instantiate_parametrized_tests

@@ -12,6 +12,7 @@ from torch import nn
 
 from ..patching.patcher import lend
 from .meeting import meet
+from .outcome import Outcome
 from .passes import WATCHERS, Role, Tree
 from .registry import UNITS
 from .tensors import in_backward
@@ -28,6 +29,8 @@ class Caller(NamedTuple):
     """With ``{}`` for the module."""
     override: str
     """Which to disable, so that the call runs as on stock torch."""
+    is_inference: bool = False
+    """Whether such a call usually turns gradients off itself."""
 
 
 class KeptCopy(NamedTuple):
@@ -94,6 +97,11 @@ class Unit(abc.ABC):
         self.has_unclipped_gradients = False
         self.is_watched = False
         """Whether the watchers have been told of a call that is still running."""
+        self.called: nn.Module | None = None
+        self.caller: Caller | None = None
+        """The module and the kind of that call."""
+        self.outcomes: dict[tuple[Any, ...], Outcome] = {}
+        """How each kind of forward that entered here last ended."""
         self.is_gathered_on_request = False
         """By a summon or unshard(). Its copy is then the user's, to read and to scribble on."""
         self.stands_in = False
@@ -129,7 +137,8 @@ class Unit(abc.ABC):
         if in_backward() or not self.is_idle() or self.is_watched:
             output = how(work, tensors)
         else:
-            output = self._run_watched(how, module, work, tensors)
+            with lend(self, why="each kind of call ends its own way", called=module, caller=caller):
+                output = self._run_watched(how, module, work, tensors)
         for hook in self.output_hooks:
             hook(output)
         return output

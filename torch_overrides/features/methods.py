@@ -116,4 +116,5 @@ def _run_generate(module: nn.Module, work: Work, tensors: list[Any]) -> Any:
     unit = UNITS.around(module)
     if unit is None or not UNITS.owners(module):
         return work(tensors)  # it has been cut out of the model
-    return unit.run(unit.run_gathered, module, work, tensors, Caller("{}.generate()", "generate"))
+    caller = Caller("{}.generate()", "generate", is_inference=True)
+    return unit.run(unit.run_gathered, module, work, tensors, caller)

@@ -14,6 +14,7 @@ from torch.distributed.fsdp import _runtime_utils, _traversal_utils, _unshard_pa
 from torch.distributed.fsdp._common_utils import HandleTrainingState, TrainingState
 
 from ..core.meeting import meet
+from ..core.outcome import guess_outcome
 from ..core.passes import Footprint, Role
 from ..core.registry import UNITS
 from ..core.tensors import (
@@ -180,14 +181,17 @@ class Fsdp1Unit(Unit):
         if not self.is_idle() or self.is_summoned() or in_backward() or self.stands_in:
             return self._through_forward(work, tensors)
         _runtime_utils._lazy_init(self.fsdp, self.fsdp)
-        footprint, output = Footprint(self), None
+        footprint = Footprint(self)
         try:
             output = self._through_forward(work, tensors)
-            return output
-        finally:
-            # Judged by its tensors if it shows any, since generate() returns a cache beside them.
-            if not expects_backward(tensors_in(output) or output):
+        except BaseException:
+            if not guess_outcome(self, tensors).shows_graph:
                 footprint.erase()
+            raise
+        # Judged by its tensors if it shows any, since generate() returns a cache beside them.
+        if not expects_backward(tensors_in(output) or output):
+            footprint.erase()
+        return output
 
     def run_gathered(self, work: Work, tensors: list[Any]) -> Any:
         if self._works_as_it_is(self.module):

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 from torch.distributed.utils import _apply_to_tensors
 
+from ..core.outcome import guess_outcome
 from ..core.passes import Role
 from ..core.registry import UNITS
 from ..core.tensors import (
@@ -295,7 +296,7 @@ class Fsdp2Unit(Unit):
                 each.__dict__[UNIT]._finish_interrupted(frees)
         context.iter_forward_root = None
         if forward is not None:
-            forward.end(backward_follows=torch.is_grad_enabled())
+            forward.end(guess_outcome(forward.entry, forward.inputs).backward_follows)
 
     def _finish_interrupted(self, frees: bool) -> None:
         with contextlib.nullcontext() if frees else self.staying_gathered("it may be repeated"):
