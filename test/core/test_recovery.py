@@ -1,6 +1,7 @@
 """A pass that raises leaves the model usable."""
 
 import contextlib
+import dataclasses
 import itertools
 import warnings
 
@@ -14,7 +15,7 @@ from torch.testing._internal.common_utils import (
 )
 
 from harness.case import RankTest, apis, control, device, fault, standalone
-from harness.models import CONFIGS, Leaf, Net, part_of, rootless, wrap
+from harness.models import CONFIGS, Block, Leaf, Net, part_of, rootless, wrap
 from harness.recording import collectives_of
 from harness.twins import Twins, from_every_rank, gathered_units, through
 
@@ -132,8 +133,44 @@ class TestTheOutputThatOneRankNeverSees(RankTest):
             self.skip_a_batch(Twins(api), "decoder", ending, finished=1)
 
     @parametrize("api", apis())
+    def test_a_part_that_has_been_unfrozen(self, api):
+        twins = Twins(api, **({"use_orig_params": True} if api == 1 else {}))
+        twins.infer()
+        twins.model.decoder.requires_grad_(False)
+        twins.model.decoder(twins.batches()[self.rank])
+        twins.model.decoder.requires_grad_(True)
+        self.skip_a_batch(twins, "decoder")
+
+    @parametrize("api", apis())
+    def test_a_part_whose_output_has_a_graph_only_sometimes(self, api):
+        twins, endings = Twins(api), iter([torch.clone, torch.detach, torch.clone])
+        self.skip_a_batch(twins, "decoder", lambda out: next(endings)(out), finished=2)
+
+    @parametrize("api", apis())
+    def test_a_frozen_teacher_that_runs_last(self, api):
+        class Distilling(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.encoder, self.teacher = Block(), Block().requires_grad_(False)
+
+            def forward(self, x):
+                return self.encoder(x) - self.teacher(x)
+
+        twins = Twins(api, Distilling)
+        self.skip_a_batch(twins, "teacher", call=through(), finished=1)
+
+    @parametrize("api", apis())
     def test_a_root_whose_output_has_no_graph(self, api):
         self.skip_a_batch(Twins(api), "", torch.detach, finished=1)
+
+    def test_a_roots_inputs_need_not_be_walkable(self):
+        class Annotated(Net):
+            def forward(self, x, note):
+                return super().forward(x)
+
+        note = dataclasses.make_dataclass("Note", ["parent"], eq=False)(None)
+        note.parent = note
+        Twins(net=Annotated).train(lambda model, x: model(x, note))
 
     @parametrize("api", apis())
     def test_a_layer_that_is_no_unit(self, api):

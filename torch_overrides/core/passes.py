@@ -151,8 +151,8 @@ class Footprint:
 class ForwardPass:
     """One forward through a tree. It is ``tree.forward`` from its creation until ``end``."""
 
-    def __init__(self, entry: Unit, inputs: Any = (), is_recomputed: bool = False) -> None:
-        self.entry, self.inputs, self.is_recomputed = entry, inputs, is_recomputed
+    def __init__(self, entry: Unit, is_recomputed: bool = False) -> None:
+        self.entry, self.is_recomputed = entry, is_recomputed
         self.lent = contextlib.ExitStack()
         """What torch has been lent for as long as the pass lasts."""
         self._finished = entry.count_finished_forwards()

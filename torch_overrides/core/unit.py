@@ -12,7 +12,6 @@ from torch import nn
 
 from ..patching.patcher import lend
 from .meeting import meet
-from .outcome import Outcome
 from .passes import WATCHERS, Role, Tree
 from .registry import UNITS
 from .tensors import in_backward
@@ -100,8 +99,6 @@ class Unit(abc.ABC):
         self.called: nn.Module | None = None
         self.caller: Caller | None = None
         """The module and the kind of that call."""
-        self.outcomes: dict[tuple[Any, ...], Outcome] = {}
-        """How each kind of forward that entered here last ended."""
         self.is_gathered_on_request = False
         """By a summon or unshard(). Its copy is then the user's, to read and to scribble on."""
         self.stands_in = False

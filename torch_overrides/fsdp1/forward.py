@@ -9,13 +9,13 @@ from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import _runtime_utils
 from torch.distributed.fsdp._common_utils import HandleTrainingState, TrainingState
 
-from ..core.outcome import Outcome, guess_outcome, note_outcome
 from ..core.passes import ForwardPass, Role
 from ..core.streams import order_streams
-from ..core.tensors import in_backward, tensors_in
+from ..core.tensors import expects_backward, in_backward, tensors_in
 from ..patching.patcher import Function, Patcher, lend, require
 from . import backward
 from .handles import handles_of, must_gather, reshards_after_forward
+from .outcome import Outcome, guess_outcome, note_outcome
 from .unit import UNIT, Fsdp1Unit
 
 
@@ -74,7 +74,8 @@ def _enter(original: Function, unit: Fsdp1Unit, args: Any, kwargs: Any) -> Any:
         or any(each.role is not Role.ROOT for each in (unit, *tree.awaiting))
     ):
         tree.shared.update(each for each in units if each.is_armed())
-    forward, output, outcome = ForwardPass(unit), None, Outcome(False, False)
+    forward, backward_follows = ForwardPass(unit), torch.is_grad_enabled()
+    output = None
     try:
         forward.begin()
         if not fsdp._is_root:
@@ -84,17 +85,20 @@ def _enter(original: Function, unit: Fsdp1Unit, args: Any, kwargs: Any) -> Any:
                 unit.entry_dtypes.add(tuple(tensor.dtype for tensor in inputs))
             args, kwargs = unit.root_duties(args, kwargs)
         output = original(fsdp, *args, **kwargs)
-        outcome = note_outcome(unit, (args, kwargs), output)
+        if unit.role is not Role.ROOT:
+            backward_follows = expects_backward(output)
+        note_outcome(unit, (args, kwargs), output)
         return output
     except BaseException:
         outcome = guess_outcome(unit, (args, kwargs))
+        if unit.role is not Role.ROOT:
+            backward_follows = outcome.backward_follows
         _finish_interrupted(forward, units, outcome)
         raise
     finally:
         if fsdp.forward_prefetch:
             _drop_unused_prefetches(units)
-        is_root = unit.role is Role.ROOT
-        forward.end(torch.is_grad_enabled() if is_root else outcome.backward_follows, output)
+        forward.end(backward_follows, output)
 
 
 def _recompute(original: Function, unit: Fsdp1Unit, args: Any, kwargs: Any) -> Any:
@@ -174,6 +178,6 @@ def _finish_interrupted(forward: ForwardPass, units: list[Fsdp1Unit], outcome: O
             reshards = frees and not must_gather(fsdp._handle)
             reshard = _runtime_utils._post_forward_reshard if reshards else None
             # Torch prefetches by the output, so it needs one like the other ranks'.
-            output = torch.empty(0, requires_grad=outcome.shows_graph or unit is not forward.entry)
+            output = torch.empty(0, requires_grad=id(unit) not in outcome.without_graph)
             _runtime_utils._post_forward(fsdp, fsdp._handle, reshard, fsdp, None, output)
             unit.make_idle(free=False)

@@ -14,7 +14,6 @@ from torch.distributed.fsdp import _runtime_utils, _traversal_utils, _unshard_pa
 from torch.distributed.fsdp._common_utils import HandleTrainingState, TrainingState
 
 from ..core.meeting import meet
-from ..core.outcome import guess_outcome
 from ..core.passes import Footprint, Role
 from ..core.registry import UNITS
 from ..core.tensors import (
@@ -36,6 +35,7 @@ from .handles import (
     reshards_after_forward,
     storage_is_current,
 )
+from .outcome import Outcome, guess_outcome
 from .stand_in import Fsdp1StandIn
 
 # Read through __dict__, because FSDP forwards unknown attributes to the module that it wraps.
@@ -57,6 +57,8 @@ class Fsdp1Unit(Unit):
         self.is_saved_on_every_rank = False
         self.entry_dtypes: set[tuple[torch.dtype, ...]] = set()
         """Input dtypes of the direct calls that activation checkpointing may repeat."""
+        self.outcomes: dict[tuple[Any, ...], Outcome] = {}
+        """How each kind of forward that entered here has ended."""
         self.checked_at = self.listed_at = -1
         """The registry's epoch when the storage was last checked, and the subtree last listed."""
         self._subtree: list[Fsdp1Unit] = []
@@ -185,7 +187,7 @@ class Fsdp1Unit(Unit):
         try:
             output = self._through_forward(work, tensors)
         except BaseException:
-            if not guess_outcome(self, tensors).shows_graph:
+            if id(self) in guess_outcome(self, tensors).without_graph:
                 footprint.erase()
             raise
         # Judged by its tensors if it shows any, since generate() returns a cache beside them.

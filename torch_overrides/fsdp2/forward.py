@@ -11,7 +11,6 @@ from torch import nn
 from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 
-from ..core.outcome import note_outcome
 from ..core.passes import ForwardPass, Role
 from ..core.registry import UNITS
 from ..core.tensors import expects_backward, in_backward, tensors_in
@@ -57,16 +56,16 @@ def _begin_the_pass(original: Function) -> Function:
     def _root_pre_forward(self: State, module: nn.Module, args: Any, kwargs: Any) -> Any:
         inputs = original(self, module, args, kwargs)
         if self._state_ctx.iter_forward_root is self:
-            _begin(self.__dict__[UNIT], inputs)
+            _begin(self.__dict__[UNIT])
         return inputs
 
     return _root_pre_forward
 
 
-def _begin(entry: Fsdp2Unit, inputs: Any) -> None:
+def _begin(entry: Fsdp2Unit) -> None:
     if entry.tree.forward is not None:  # a grouped unit was left open
         entry.tree.forward.end(backward_follows=True)
-    forward = ForwardPass(entry, inputs, is_recomputed=in_backward())
+    forward = ForwardPass(entry, is_recomputed=in_backward())
     forward.begin()
     for unit in entry.subtree() if torch.is_inference_mode_enabled() else ():
         unit.keep_buffers_writable()
@@ -89,11 +88,8 @@ def _end_the_pass(original: Function) -> Function:
     def _register_pre_backward_hook(self: State, output: Any) -> Any:
         if self._state_ctx.iter_forward_root is self:
             forward = self.__dict__[UNIT].tree.forward
-            if forward is not None and forward.entry.role is Role.ROOT:
+            if forward is not None:
                 forward.end(expects_backward(output), output)
-            elif forward is not None:
-                outcome = note_outcome(forward.entry, forward.inputs, output)
-                forward.end(outcome.backward_follows, output)
         return original(self, output)
 
     return _register_pre_backward_hook

@@ -12,7 +12,6 @@ import torch
 from torch import nn
 from torch.distributed.utils import _apply_to_tensors
 
-from ..core.outcome import guess_outcome
 from ..core.passes import Role
 from ..core.registry import UNITS
 from ..core.tensors import (
@@ -296,7 +295,7 @@ class Fsdp2Unit(Unit):
                 each.__dict__[UNIT]._finish_interrupted(frees)
         context.iter_forward_root = None
         if forward is not None:
-            forward.end(guess_outcome(forward.entry, forward.inputs).backward_follows)
+            forward.end(backward_follows=torch.is_grad_enabled())
 
     def _finish_interrupted(self, frees: bool) -> None:
         with contextlib.nullcontext() if frees else self.staying_gathered("it may be repeated"):
@@ -417,6 +416,8 @@ class Fsdp2Unit(Unit):
         return len(self.state._comm_ctx.post_forward_order)
 
     def forget_finished_forwards(self, keep: int) -> None:
+        if torch.is_grad_enabled():
+            return  # a rank that raised has no output to judge by, and all must prefetch alike
         finished = self.state._comm_ctx.post_forward_order
         for group in set(finished[keep:]):
             group._post_forward_indices[:] = [at for at in group._post_forward_indices if at < keep]
