@@ -8,9 +8,10 @@ from torch.testing._internal.common_utils import (
     parametrize,
     run_tests,
 )
+from torch.utils.checkpoint import checkpoint
 
 from harness.case import RankTest, apis, fault, needs
-from harness.models import Leaf, Net, low_precision, rootless, wide_net, wrap
+from harness.models import WIDTH, Leaf, Net, low_precision, rootless, wide_net, wrap
 from harness.twins import Twins, through
 from torch_overrides import no_sync
 
@@ -38,6 +39,19 @@ class TestFinds(RankTest):
             with no_sync(twins.model):
                 twins.backward(through("head"))
             twins.train(through(last), steps=1)
+
+    def test_a_recomputed_root_prefetches_an_unsharded_unit_that_is_in_backward(self):
+        def net():
+            return nn.Sequential(Leaf(), Leaf(), nn.Linear(WIDTH, WIDTH), Leaf())
+
+        for options in ({}, low_precision(1, torch.float32)):
+            options |= {"use_orig_params": True, "forward_prefetch": True}
+            twins = Twins(
+                1, lambda: net().double(), sharding_strategy=ShardingStrategy.NO_SHARD, **options
+            )
+            twins.renew_optimizers()
+            twins.train(lambda model, x: checkpoint(model, x, use_reentrant=False))
+            twins.train()
 
     def train_the_decoder_and_then_the_whole(self, twins, prefix=""):
         twins.backward(through(prefix + "decoder"))

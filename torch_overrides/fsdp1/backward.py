@@ -12,8 +12,8 @@ from torch.distributed.fsdp._common_utils import HandleTrainingState, TrainingSt
 
 from ..core.passes import Tree
 from ..core.streams import order_streams
-from ..patching.patcher import Function, Patcher, require
-from .handles import HOOK_STATE, handles_of
+from ..patching.patcher import Function, Patcher, lend, require
+from .handles import HOOK_STATE, handles_of, has_views
 from .unit import UNIT, Fsdp1Unit, unit_of
 
 
@@ -28,6 +28,7 @@ def install(patcher: Patcher) -> None:
     require(
         _runtime_utils, "_register_post_backward_hook", takes=["state", "handle"], uses=[HOOK_STATE]
     )
+    require(_runtime_utils.FlatParamHandle, "pre_unshard", uses=["_skip_writeback_check"])
     patcher.wrap(
         _runtime_utils,
         "_unshard",
@@ -100,6 +101,11 @@ def _gather_after_reducing(original: Function) -> Function:
     def _unshard(state: Any, handle: Any, unshard_stream: Any, pre_unshard_stream: Any) -> None:
         if not handle or (handle.uses_sharded_strategy and not handle._use_orig_params):
             return original(state, handle, unshard_stream, pre_unshard_stream)
+        if not (handle.uses_sharded_strategy or handle._skip_writeback_check) and has_views(handle):
+            # A recomputed root prefetches a unit that is already in its backward.
+            why = "torch would take the views for new parameters, and drop the optimizer's"
+            with lend(handle, why=why, _skip_writeback_check=True):
+                return _unshard(state, handle, unshard_stream, pre_unshard_stream)
         # A second gather in one backward: the first reduction may still be writing.
         is_reducing = handle.flat_param._post_backward_called
         # Torch zeroes the gradients of frozen and cleared parameters, and nothing waits for that.

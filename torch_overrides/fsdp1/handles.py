@@ -43,6 +43,12 @@ def handles_of(units: list[Any]) -> list[Handle]:
     return [unit.fsdp._handle for unit in units if unit.fsdp._handle is not None]
 
 
+def has_views(handle: Handle) -> bool:
+    """Whether a pass has put its views in the place of the original parameters."""
+    views, (name, module, _) = handle.flat_param._tensors, handle.flat_param._param_infos[0]
+    return bool(views) and views[0] is not None and getattr(module, name, None) is views[0]
+
+
 def forget_order(handles: list[Handle]) -> None:
     """Drop the handles' places in an execution order that has been replaced."""
     for handle in handles:
