@@ -11,7 +11,7 @@ from torch.testing._internal.common_utils import (
 from torch.utils.checkpoint import checkpoint
 
 from harness.case import RankTest, apis, fault, needs
-from harness.models import WIDTH, Leaf, Net, low_precision, rootless, wide_net, wrap
+from harness.models import WIDTH, Leaf, Net, low_precision, part_of, rootless, wide_net, wrap
 from harness.twins import Twins, through
 from torch_overrides import no_sync
 
@@ -52,6 +52,17 @@ class TestFinds(RankTest):
             twins.renew_optimizers()
             twins.train(lambda model, x: checkpoint(model, x, use_reentrant=False))
             twins.train()
+
+    def test_an_unsharded_units_layer_is_recomputed_in_low_precision(self):
+        options = {"sharding_strategy": ShardingStrategy.NO_SHARD, "use_orig_params": True}
+        for name in ("decoder.mix", "head"):
+
+            def recomputed(model, x):
+                return checkpoint(part_of(model, name), x.requires_grad_(), use_reentrant=True)
+
+            twins = Twins(1, wide_net(1), **options, **low_precision(1, torch.float32))
+            twins.train(recomputed)
+            twins.train(lambda model, x: recomputed(model, x) + recomputed(model, 2 * x))
 
     def train_the_decoder_and_then_the_whole(self, twins, prefix=""):
         twins.backward(through(prefix + "decoder"))

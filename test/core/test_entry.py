@@ -141,6 +141,7 @@ class TestEntry(RankTest):
                 through(),
                 checkpointed,
                 lambda m, x: checkpointed(m, x) + m(x),
+                lambda m, x: checkpointed(m, x) + checkpointed(m, 2 * x.detach()),
             ):
                 twins.train(call, steps=1)
 

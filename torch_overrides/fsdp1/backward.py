@@ -180,7 +180,9 @@ def _finalise(tree: Tree) -> None:
             if unit.fsdp._handle._training_state is not HandleTrainingState.BACKWARD_POST:
                 _reduce_now(unit)
     for unit in reached:
-        unit.entry_dtypes.clear()
+        if unit.entry_dtypes:
+            unit.spent_dtypes |= unit.entry_dtypes
+            unit.entry_dtypes.clear()
         if (handle := unit.fsdp._handle) is None:
             continue
         handle._needs_pre_forward_unshard = False  # set by a root that was recomputed

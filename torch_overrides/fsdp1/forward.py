@@ -65,6 +65,9 @@ def _enter(original: Function, unit: Fsdp1Unit, args: Any, kwargs: Any) -> Any:
         unit.has_been_entry = True
         if unit.role is Role.ROOT:
             _restart_forward_order(fsdp._exec_order_data)
+    for each in units:
+        if each.spent_dtypes:
+            each.spent_dtypes.clear()
     if fsdp._use_full_prec_in_eval:
         fsdp._needs_buffer_dtype_restore_check = True  # another entry may have upcast them
     # A real root that runs twice is left to torch, which gathers each unit once for both.
@@ -79,10 +82,7 @@ def _enter(original: Function, unit: Fsdp1Unit, args: Any, kwargs: Any) -> Any:
     try:
         forward.begin()
         if not fsdp._is_root:
-            inputs = tensors_in((args, kwargs))
-            # Reentrant checkpointing runs its first forward with gradients off.
-            if torch.is_grad_enabled() or any(tensor.requires_grad for tensor in inputs):
-                unit.entry_dtypes.add(tuple(tensor.dtype for tensor in inputs))
+            unit.note_entry_dtypes((args, kwargs))
             args, kwargs = unit.root_duties(args, kwargs)
         output = original(fsdp, *args, **kwargs)
         if unit.role is not Role.ROOT:
@@ -104,7 +104,7 @@ def _enter(original: Function, unit: Fsdp1Unit, args: Any, kwargs: Any) -> Any:
 def _recompute(original: Function, unit: Fsdp1Unit, args: Any, kwargs: Any) -> Any:
     """Repeat a checkpointed forward, casting its inputs only if the first run did."""
     _runtime_utils._lazy_init(unit.fsdp, unit.fsdp)
-    dtypes = unit.entry_dtypes
+    dtypes = unit.entry_dtypes | unit.spent_dtypes
     if dtypes and tuple(tensor.dtype for tensor in tensors_in((args, kwargs))) in dtypes:
         # Over no units: their gradients and prefetches belong to the running backward.
         args, kwargs = unit.root_duties(args, kwargs, over=[])

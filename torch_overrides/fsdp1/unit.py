@@ -57,6 +57,8 @@ class Fsdp1Unit(Unit):
         self.is_saved_on_every_rank = False
         self.entry_dtypes: set[tuple[torch.dtype, ...]] = set()
         """Input dtypes of the direct calls that activation checkpointing may repeat."""
+        self.spent_dtypes: set[tuple[torch.dtype, ...]] = set()
+        """Those, after a backward: reentrant checkpointing runs one for each call."""
         self.outcomes: dict[tuple[Any, ...], Outcome] = {}
         """How each kind of forward that entered here has ended."""
         self.checked_at = self.listed_at = -1
@@ -104,6 +106,13 @@ class Fsdp1Unit(Unit):
         with self.acting_as_root(over):
             prepared: Any = _runtime_utils._root_pre_forward(self.fsdp, self.fsdp, (tensors,), {})
         return merge(prepared[0][0])
+
+    def note_entry_dtypes(self, inputs: Any) -> None:
+        """Have a recomputation of this direct call cast its inputs."""
+        tensors = tensors_in(inputs)
+        # Reentrant checkpointing runs its first forward with gradients off.
+        if torch.is_grad_enabled() or any(tensor.requires_grad for tensor in tensors):
+            self.entry_dtypes.add(tuple(tensor.dtype for tensor in tensors))
 
     def gather_streams(self) -> tuple[Any, Any]:
         return self.fsdp._pre_unshard_stream, self.fsdp._unshard_stream
@@ -196,12 +205,12 @@ class Fsdp1Unit(Unit):
         return output
 
     def run_gathered(self, work: Work, tensors: list[Any]) -> Any:
-        if self._works_as_it_is(self.module):
-            return work(tensors)
-        return self.run_as_forward(work, tensors)
+        return self.run_inner(self.module, work, tensors)
 
     def run_inner(self, module: nn.Module, work: Work, tensors: list[Any]) -> Any:
         if self._works_as_it_is(module):
+            if self.role.is_nested and not self.is_summoned():
+                self.note_entry_dtypes(tensors)  # with gradients, it will run as a forward
             return work(tensors)
         if module is self.module:
             return self.run_as_forward(work, tensors)
