@@ -64,6 +64,15 @@ class TestFinds(RankTest):
             twins.train(recomputed)
             twins.train(lambda model, x: recomputed(model, x) + recomputed(model, 2 * x))
 
+    def test_a_root_is_recomputed_twice_in_one_backward(self):
+        for name in ("", "head"):
+
+            def recomputed(model, x):
+                return checkpoint(part_of(model, name), x, use_reentrant=False)
+
+            twins = Twins(1, wide_net(1), use_orig_params=True, **low_precision(1, torch.float32))
+            twins.train(lambda model, x: recomputed(model, x) + recomputed(model, 2 * x))
+
     def train_the_decoder_and_then_the_whole(self, twins, prefix=""):
         twins.backward(through(prefix + "decoder"))
         twins.assert_idle(resharded=False)

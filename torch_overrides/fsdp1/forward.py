@@ -109,6 +109,11 @@ def _recompute(original: Function, unit: Fsdp1Unit, args: Any, kwargs: Any) -> A
         # Over no units: their gradients and prefetches belong to the running backward.
         args, kwargs = unit.root_duties(args, kwargs, over=[])
     forward = ForwardPass(unit, is_recomputed=True)
+    if unit.fsdp._is_root:
+        in_use = HandleTrainingState.BACKWARD_PRE
+        others = [each for each in unit.fsdp._all_handles if each._training_state is not in_use]
+        why = "a root's forward would drop the gradients that this backward has gathered so far"
+        forward.lent.enter_context(lend(unit.fsdp, why=why, _all_handles=others))
     try:
         return original(unit.fsdp, *args, **kwargs)
     finally:
