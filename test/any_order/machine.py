@@ -162,6 +162,7 @@ def explore(
     ours = precondition(lambda self: not self.torch_only)
     run = oracle.run
     inference = st.just("forward") if series else INFERENCE
+    second_part = st.just([]) if series else st.lists(PART, max_size=1)
     training = st.sampled_from(["checkpoint", "reentrant_checkpoint"]) if series else TRAINING
 
     class AnyOrder(RuleBasedStateMachine):
@@ -198,9 +199,9 @@ def explore(
             if step:
                 run("step")
 
-        @rule(part=PART, how=training)
-        def train_another_way(self, part, how):
-            run("train", parts=[part], how=how)
+        @rule(part=PART, how=training, second=second_part)
+        def train_another_way(self, part, how, second):
+            run("train", parts=[part, *second], how=how)
 
         @rule(part=PART)
         def validate_before_the_step(self, part):
