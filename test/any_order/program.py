@@ -245,6 +245,8 @@ class Program:
     def edit(self, how):
         """Change every weight a little, as an EMA does."""
         self._end_waiting_forwards()
+        if self._leaves_a_rank_empty():
+            how = "in_place"  # that rank could not see the edit: see "Edits" in docs/limits.md
         for model in self.twins:
             params = list(model.parameters())
             if how == "foreach":
@@ -347,6 +349,11 @@ class Program:
         set_model_state_dict(fresh.twins.model, weights)
         fresh.twins.twin.load_state_dict(copy.deepcopy(self.twins.twin.state_dict()))
         self.twins = fresh.twins
+
+    def _leaves_a_rank_empty(self):
+        """FSDP2 deals out every weight's rows as ``chunk`` does."""
+        ranks = dist.get_world_size()
+        return self.api == 2 and len(torch.empty(WIDTH).chunk(ranks)) < ranks
 
     def _end_waiting_forwards(self):
         """Until its backward, stock's SHARD_GRAD_OP shows views in ``parameters()``."""

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -16,7 +17,7 @@ from torch.testing._internal.common_utils import (
 
 import torch_overrides
 from harness.case import RankTest, apis, control, fault, needs, standalone
-from harness.models import CONFIGS, Net, low_precision, wide_net
+from harness.models import CONFIGS, WIDTH, Net, low_precision, wide_net
 from harness.recording import collectives_of, meetings_of
 from harness.twins import Twins, through
 from torch_overrides.core.fingerprint import Fingerprint
@@ -39,6 +40,11 @@ def edit(twins, how, earlier=(None, None)):
     with torch.no_grad():
         for model, params in zip(twins, earlier):
             how(model, params)
+
+
+def one_row_head():
+    """FSDP2 gives the first rank all of it."""
+    return torch.nn.Linear(WIDTH, 1)
 
 
 def kinds(action):
@@ -107,6 +113,25 @@ class TestEdits(RankTest):
             with self.assertRaisesRegex(RuntimeError, "After an edit.* of Net .* rank 1 did not"):
                 twins.infer()
 
+    @standalone
+    @needs("fsdp2")
+    def test_a_rank_that_holds_no_row_of_a_kept_head(self):
+        for unseen in (EDITS[1], EDITS[3]):
+            twins = Twins(2, one_row_head, **KEEP[2])
+            twins.infer()
+            edit(twins, unseen)
+            x = twins.batches()[0]
+            if self.rank == 0:
+                with (
+                    mock.patch.dict(os.environ, TORCH_OVERRIDES_TIMEOUT="0.5"),
+                    self.assertRaisesRegex(RuntimeError, "rank 1 did not.* Edit each parameter"),
+                ):
+                    twins.model(x)
+            dist.barrier()
+            edit(twins, EDITS[0])
+            twins.infer()
+            twins.train()
+
     @parametrize("api", apis())
     def test_below_the_precision_of_the_copy(self, api):
         twins = Twins(api, wide_net(api), **KEEP[api], **low_precision(api, torch.float32))
@@ -162,6 +187,21 @@ class TestEdits(RankTest):
         twins.infer()
         twins.step()  # with no gradients, which the rank with empty pieces cannot know
         twins.train()
+
+    @needs("fsdp2")
+    @parametrize("kept_by", ["validation", "backward"])
+    def test_a_foreach_step_of_a_head_that_one_rank_holds(self, kept_by):
+        os.environ["TORCH_OVERRIDES_TIMEOUT"] = "5"
+        twins = Twins(2, one_row_head, **KEEP[2])
+        twins.model.set_reshard_after_backward(kept_by == "validation")
+        for optimizer in twins.optimizers:
+            optimizer.param_groups[0]["foreach"] = True
+        for _ in range(2):
+            twins.backward()
+            if kept_by == "validation":
+                twins.infer()
+            twins.step()
+            twins.infer()
 
     @standalone
     @needs("fsdp2")

@@ -54,22 +54,23 @@ def meet(
     caller: str,
     override: str,
     flag: bool = False,
+    advice: str = "",
 ) -> None:
     """Return once every rank of ``groups`` is about to gather ``unit``, or raise RuntimeError."""
     for group in dict.fromkeys(groups):
         timeout = timeout_for(group, device)
         if missing := attend(group, unit, timeout, _need(caller), flag=flag).missing:
-            raise _absence_error(caller, missing, timeout, override)
+            raise RuntimeError(_explain_absence(caller, missing, timeout, override) + advice)
 
 
 def _need(caller: str) -> str:
     return f"{caller} on rank {dist.get_rank()} needs weights that FSDP has sharded"
 
 
-def _absence_error(caller: str, missing: list[int], timeout: float, override: str) -> RuntimeError:
+def _explain_absence(caller: str, missing: list[int], timeout: float, override: str) -> str:
     # Our own functions name no override, since stock torch has no such call.
     as_stock = override and f"; or set {DISABLE}={override} to run it as stock torch does"
-    return RuntimeError(
+    return (
         f"{_need(caller)}, but {name_ranks(missing)} did not make the same call within "
         f"{timeout:g} s. Nothing was gathered, and the model and its process group are still "
         "usable. Make this call on every rank; or gather on every rank first (summon_full_params, "

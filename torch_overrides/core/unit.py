@@ -244,7 +244,7 @@ class Unit(abc.ABC):
 
     @abc.abstractmethod
     def edit_marks(self) -> list[Any]:
-        """Return values that an in-place edit changes on every rank, unless made through .data."""
+        """Return values that an in-place edit changes on every rank, if it counts versions."""
 
     @abc.abstractmethod
     def show_shards(self) -> None:

@@ -4,9 +4,10 @@ When a pass leaves a unit gathered, its shards and their places in the copy are 
 Before the next use, an edited copy is written back to the shard, and an edited shard has the unit
 gathered again.
 
-An edit through ``.data`` may reach one rank's shard only. So before a pass that will probably
-gather anyway, the ranks agree on whether any saw one. They do so on the store, and a rank that saw
-none waits only briefly, because the guess may be wrong and no other rank may be coming.
+An edit through ``.data``, or a foreach operation on DTensors, shows only on the ranks whose shards
+it changes. So before a pass that will probably gather anyway, the ranks agree on whether any saw
+one. They do so on the store, and a rank that saw none waits only briefly, because the guess may be
+wrong and no other rank may be coming.
 """
 
 from __future__ import annotations
@@ -30,6 +31,10 @@ from ..core.unit import Unit
 from ..patching.patcher import Function, Patcher
 
 _GRACE_SECONDS = 2.0
+_IF_UNSEEN = (
+    " If every rank did make the call: a rank whose shards are empty or unchanged cannot see an "
+    "edit through .data or torch._foreach_*. Edit each parameter itself, under torch.no_grad()."
+)
 _shard_of: Any = WeakIdKeyDictionary()
 """For each gathered parameter that a user may have got hold of."""
 
@@ -209,10 +214,11 @@ def _refresh(kept: list[Unit], gathers: bool, purpose: str, first: Unit) -> bool
     is_stale, all_came = bool(stale), True
     layouts = [layout for unit in kept for layout in unit.layouts()] if agrees or is_stale else []
     for group in dict.fromkeys(layout.groups[0] for layout in layouts):
-        topic, timeout = f"edited/{kept[0].path}", timeout_for(group, layouts[0].device)
+        topic, device = f"edited/{kept[0].path}", layouts[0].device
+        timeout = timeout_for(group, device)
         if is_stale:
             caller = f"After an edit of the weights, {purpose.format(first.path)}"
-            meet([group], layouts[0].device, topic, caller, "stale_weights", flag=True)
+            meet([group], device, topic, caller, "stale_weights", flag=True, advice=_IF_UNSEEN)
         else:
             missing, _, is_stale = attend(group, topic, min(timeout, _GRACE_SECONDS), need=None)
             all_came &= not missing

@@ -367,6 +367,14 @@ class Fsdp2Unit(Unit):
     def edit_marks(self) -> list[Any]:
         return [version_of(param.sharded_param) for param in self._params()]
 
+    def may_miss_a_step(self) -> bool:
+        # Foreach and fused optimizers leave a DTensor's version as it is.
+        return any(
+            not group.reshard_after_backward
+            or any(param.sharded_param.grad is not None for param in group.fsdp_params)
+            for group in groups_of(self.state)
+        )
+
     def show_shards(self) -> None:
         if not self.is_gathered_on_request:
             self.display.show_shards()
