@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from harness import DEVICE_TYPE, IS_QUICK, PATCHES, RUNS_TRL, TARGET
+from harness.case import backend_for
 from harness.features import FEATURES
 from harness.stock import FAULTS
-from torch_overrides.selfcheck.ranks import backend_for
 
 
 def _applies(item):
@@ -41,7 +41,7 @@ def pytest_collection_modifyitems(config, items):
 def pytest_sessionstart(session):
     if DEVICE_TYPE == "cuda" and not torch.cuda.device_count():
         pytest.exit(f"TEST_DEVICE=cuda, but torch {torch.__version__} finds no GPU.", 2)
-    backends = ", ".join(f"{backend_for(DEVICE_TYPE, size)} for {size} ranks" for size in (2, 4))
+    backends = ", ".join(f"{backend_for(size)} for {size} ranks" for size in (2, 4))
     missing = ", ".join(name for name, present in FEATURES.items() if not present) or "nothing"
     # Not through pytest_report_header, which -q hides.
     session.config.pluginmanager.get_plugin("terminalreporter").write_line(

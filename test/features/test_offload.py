@@ -44,7 +44,7 @@ class TestOffload(RankTest):
                 twins.train(through(name), steps=1)
                 twins.infer(through(name))
             twins.backward()
-            self.assertEqual(*(clip_grad_norm_(model, 0.01) for model in twins))
+            self.assertEqual(*(clip_grad_norm_(model, 0.01).cpu() for model in twins))
             twins.step()
             twins.twin.head.bias.data.add_(1)
             set_part_state_dict(twins.model, "head", twins.twin.head.state_dict())

@@ -14,6 +14,7 @@ def _choice(variable, *choices):
 
 TARGET = _choice("TEST_TARGET", "overrides", "stock", "patched")
 DEVICE_TYPE = _choice("TEST_DEVICE", "cpu", "cuda")
+FORCES_NCCL = _choice("TEST_NCCL", "0", "1") == "1"
 PATCHES = int(os.environ.get("TEST_PATCHES", "0"))
 IS_QUICK = _choice("TEST_QUICK", "0", "1") == "1"
 RUNS_TRL = _choice("TEST_TRL", "0", "1") == "1"
@@ -21,6 +22,8 @@ CHECKS_STREAMS = _choice("TEST_STREAMS", "0", "1") == "1"
 
 if DEVICE_TYPE == "cpu":
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
+if FORCES_NCCL:
+    os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
 os.environ["TORCH_OVERRIDES"] = "1" if TARGET == "overrides" else "0"
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("DISTRIBUTED_TESTS_DEFAULT_TIMEOUT", "180")

@@ -1,7 +1,10 @@
 """PyTorch's FSDPTest, on the CPU or on however few GPUs there are."""
 
 import contextlib
+import functools
+import importlib
 import multiprocessing
+import os
 import shutil
 import warnings
 from pathlib import Path
@@ -13,7 +16,7 @@ from torch.testing._internal.common_utils import subtest
 
 from torch_overrides.selfcheck import ranks
 
-from . import CHECKS_STREAMS, DEVICE_TYPE
+from . import CHECKS_STREAMS, DEVICE_TYPE, FORCES_NCCL
 from .streams import no_races
 from .vendor import load_common_fsdp
 
@@ -34,8 +37,14 @@ def apis(fsdp1=(), fsdp2=()):
     ]
 
 
+def backend_for(world_size):
+    return "nccl" if FORCES_NCCL else ranks.backend_for(DEVICE_TYPE, world_size)
+
+
 def start_rank(rank, world_size, store_file):
-    ranks.start_rank(rank, world_size, store_file, DEVICE_TYPE)
+    if FORCES_NCCL:  # NCCL lets ranks share a GPU only if it takes them for different hosts
+        os.environ["NCCL_HOSTID"] = f"rank{rank}"
+    ranks.start_rank(rank, world_size, store_file, DEVICE_TYPE, backend_for(world_size))
 
 
 def device():
@@ -45,8 +54,17 @@ def device():
 
 
 def process_context():
-    # Forking saves importing torch for every test, but CUDA cannot be forked.
-    return multiprocessing.get_context("fork" if DEVICE_TYPE == "cpu" else "spawn")
+    """Forking saves importing torch for every test."""
+    if DEVICE_TYPE == "cpu":
+        return multiprocessing.get_context("fork")
+    # A process that has asked for a GPU cannot be forked, so the ranks come from one that has not.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch.distributed.fsdp", "torch._dynamo"])
+    return context
+
+
+def _import_and_run(module, class_name, *args, **kwargs):
+    getattr(importlib.import_module(module), class_name)._run(*args, **kwargs)
 
 
 class RankTest(common_fsdp.FSDPTest):
@@ -69,8 +87,20 @@ class RankTest(common_fsdp.FSDPTest):
         folder.mkdir(exist_ok=True)
         return folder
 
+    def process_context(self):
+        return process_context()
+
     def _spawn_processes(self):
-        self._start_processes(process_context().Process)
+        context = self.process_context()
+        # pytest calls the module test.x, but in a new interpreter `test` is Python's own package.
+        module = type(self).__module__.removeprefix("test.")
+        by_name = functools.partial(_import_and_run, module, type(self).__name__)
+
+        def make_process(target, **options):
+            is_forked = context.get_start_method() == "fork"
+            return context.Process(target=target if is_forked else by_name, **options)
+
+        self._start_processes(make_process)
 
     def tearDown(self):
         super().tearDown()

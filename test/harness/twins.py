@@ -19,7 +19,7 @@ from .models import WIDTH, Net, part_of, shard
 def whole(value):
     """Gather a DTensor or ShardedTensor."""
     if hasattr(type(value), "full_tensor"):
-        return value.full_tensor()
+        return value.to(device()).full_tensor()  # it may be offloaded
     if not hasattr(type(value), "local_shards"):
         return value
     mine = [(each.metadata.shard_offsets[0], each.tensor.cpu()) for each in value.local_shards()]
@@ -201,7 +201,7 @@ class Twins:
             assert keeps or not group.is_unsharded, "a unit is still gathered"
 
     def _assert_close(self, got, wanted, what):
-        got = got.detach().to(wanted.dtype)
+        got = got.detach().to(wanted.device, wanted.dtype)
         if got.shape != wanted.shape or not torch.allclose(
             got, wanted, self.tolerance, self.tolerance
         ):

@@ -15,13 +15,18 @@ def backend_for(device_type: str, world_size: int) -> str:
     return "nccl" if device_type == "cuda" and torch.cuda.device_count() >= world_size else "gloo"
 
 
-def start_rank(rank: int, world_size: int, store_file: object, device_type: str) -> torch.device:
-    device = torch.device("cpu")
+def start_rank(
+    rank: int, world_size: int, store_file: object, device_type: str, backend: str | None = None
+) -> torch.device:
+    device, backend = torch.device("cpu"), backend or backend_for(device_type, world_size)
     if device_type == "cuda":
         device = torch.device("cuda", rank % torch.cuda.device_count())
         torch.cuda.set_device(device)
+        if backend == "gloo":
+            # Given plain "gloo", a device mesh makes a group of its own: on torch 2.6 to 2.9, NCCL.
+            backend = "cpu:gloo,cuda:gloo"
     dist.init_process_group(
-        backend_for(device_type, world_size),
+        backend,
         init_method=f"file://{store_file}",
         rank=rank,
         world_size=world_size,
