@@ -20,6 +20,7 @@ from torch.testing._internal.common_utils import (
 )
 from torch.utils.checkpoint import checkpoint
 
+import torch_overrides
 from harness.case import RankTest, apis, control, device, fault, needs, standalone
 from harness.models import (
     CONFIGS,
@@ -148,7 +149,13 @@ class TestCalls(RankTest):
         def call(model, x):
             return model.head(model(x).detach().requires_grad_())
 
-        Twins(api).train(call, resharded=False)
+        twins = Twins(api)
+        for clips in (False, True, False):
+            twins.backward(call)
+            if clips:
+                self.assertEqual(*(torch_overrides.clip_grad_norm_(each, 0.01) for each in twins))
+            twins.step()
+            twins.assert_same()
 
     def test_the_inner_module_keeps_its_wrapper_alive_and_no_longer(self):
         twins = Twins(use_orig_params=True)

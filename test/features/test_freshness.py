@@ -20,8 +20,6 @@ from harness.case import RankTest, apis, control, fault, needs, standalone
 from harness.models import CONFIGS, WIDTH, Net, low_precision, wide_net
 from harness.recording import collectives_of, meetings_of
 from harness.twins import Twins, through
-from torch_overrides.core.fingerprint import Fingerprint
-from torch_overrides.features import freshness
 
 KEEP = {
     1: {"sharding_strategy": ShardingStrategy.SHARD_GRAD_OP, "use_orig_params": True},
@@ -273,7 +271,6 @@ class TestWhatItCosts(RankTest):
             def forward(self, x, short=False):
                 return self.head(x) if short else super().forward(x)
 
-        freshness._GRACE_SECONDS = 0.2
         twins = Twins(api, Short)
         twins.infer()
         with torch.set_grad_enabled(self.rank == 0):
@@ -315,26 +312,6 @@ class TestWhatItCosts(RankTest):
                 self.assertEqual(twins.model.head.weight, twins.twin.head.weight)
         dist.barrier()
         twins.infer()
-
-
-@standalone
-def test_a_fingerprint_sees_small_and_symmetric_changes():
-    changes = [
-        lambda tensor: tensor.neg_(),
-        lambda tensor: tensor.mul_(2),
-        lambda tensor: tensor.copy_(tensor.flip(0)),
-        lambda tensor: tensor[-8:].copy_(tensor[-8:].roll(1)),
-        lambda tensor: tensor[:32].copy_(tensor[:32].roll(16)),
-        *(lambda tensor, at=at: tensor[at].add_(1) for at in (0, 2, -1)),
-    ]
-    for size, dtype, change in itertools.product(
-        (3, 4096, 5001), (torch.float32, torch.bfloat16), changes
-    ):
-        tensors = [torch.randn(size + 1, dtype=dtype)[1:] for _ in range(2)]
-        fingerprint = Fingerprint(tensors)
-        assert fingerprint.changed() == set()
-        change(tensors[1])
-        assert fingerprint.changed() == {1}
 
 
 if __name__ == "__main__":

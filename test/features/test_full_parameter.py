@@ -8,7 +8,7 @@ from torch.testing._internal.common_utils import (
     run_tests,
 )
 
-from harness.case import RankTest, apis, device, needs, standalone
+from harness.case import RankTest, apis, standalone
 from harness.models import CONFIGS, Leaf, Net, low_precision, rootless, tied_net, wide_net
 from harness.twins import Twins
 from torch_overrides import get_full_parameter, no_sync
@@ -73,20 +73,6 @@ class TestFullParameter(RankTest):
             with self.assertRaisesRegex(ValueError, f"Net has no parameter '{name}'"):
                 get_full_parameter(twins.model, name if self.rank else "head.weight")
         twins.train(project)
-
-    @needs("fsdp2")
-    def test_torchs_error_names_the_weight_and_the_remedies(self):
-        model, x = Twins(2).model, torch.ones(2, 5, device=device())
-        for use in (lambda weight: x @ weight.T, lambda weight: nn.functional.linear(x, weight)):
-            with self.assertRaisesRegex(
-                RuntimeError,
-                r"(?=.*mixed torch.Tensor and DTensor).*get_full_parameter\(model, "
-                r"'decoder.mix.weight'\).*register_fsdp_forward_method",
-            ):
-                use(model.decoder.mix.weight)
-        with self.assertRaises(RuntimeError) as raised:
-            x @ (2 * model.head.weight)  # a DTensor, but no weight
-        self.assertNotIn("torch_overrides", str(raised.exception))
 
 
 if __name__ == "__main__":

@@ -25,7 +25,6 @@ from ..patching.settings import DISABLE, TIMEOUT, timeout_seconds
 
 WARN_AFTER_SECONDS = 10.0
 _LONGEST_SLEEP_SECONDS = 0.1
-_FLAG = 2**32  # what a flag adds to the counter, above the count of ranks
 _RANKS_PER_KEY = 62  # who is present is kept as bits of the store's 64-bit counters
 
 
@@ -44,7 +43,6 @@ class Outcome(NamedTuple):
     """The ranks that did not come in time; empty if the meeting is complete."""
     notes: dict[int, str]
     """What each rank that came had to say."""
-    any_flag: bool = False
 
 
 def meet(
@@ -53,13 +51,12 @@ def meet(
     unit: str,
     caller: str,
     override: str,
-    flag: bool = False,
     advice: str = "",
 ) -> None:
     """Return once every rank of ``groups`` is about to gather ``unit``, or raise RuntimeError."""
     for group in dict.fromkeys(groups):
         timeout = timeout_for(group, device)
-        if missing := attend(group, unit, timeout, _need(caller), flag=flag).missing:
+        if missing := attend(group, unit, timeout, _need(caller)).missing:
             raise RuntimeError(_explain_absence(caller, missing, timeout, override) + advice)
 
 
@@ -82,16 +79,15 @@ def attend(
     group: Any,
     topic: str,
     timeout: float,
-    need: str | None,
+    need: str,
     note: str | None = None,
-    flag: bool = False,
 ) -> Outcome:
-    """Wait for the group's other ranks. With ``need``, a long wait warns and gives that reason."""
+    """Wait for the group's other ranks. A long wait warns, and gives ``need`` as the reason."""
     if group.size() == 1 or dist.get_backend(group) == "fake":
-        return Outcome([], {} if note is None else {dist.get_rank(): note}, flag)
+        return Outcome([], {} if note is None else {dist.get_rank(): note})
     history = _histories.setdefault(group, _History())
     key = f"torch_overrides/{history.complete}/{topic}"
-    meeting = history.abandoned[key] = _Meeting(group, key, note, flag)
+    meeting = history.abandoned[key] = _Meeting(group, key, note)
     outcome = meeting.attend(timeout, need)
     if not outcome.missing:
         history.complete += 1
@@ -115,13 +111,12 @@ def name_ranks(ranks: list[int]) -> str:
 
 
 class _Meeting:
-    def __init__(self, group: Any, key: str, note: str | None, flag: bool) -> None:
+    def __init__(self, group: Any, key: str, note: str | None) -> None:
         self._store: Any = dist.distributed_c10d._get_process_group_store(group)
         self._ranks, self._me = dist.get_process_group_ranks(group), group.rank()
         self._counter, self._note = key, note
         self._presence = [f"{key}/{at}" for at in range(0, len(self._ranks), _RANKS_PER_KEY)]
         self._notes = [] if note is None else [f"{key}/note/{rank}" for rank in self._ranks]
-        self._share = 1 + _FLAG * flag
         self._seen = 1 << self._me
 
     def attend(self, timeout: float, need: str | None) -> Outcome:
@@ -129,20 +124,19 @@ class _Meeting:
         if self._notes:
             self._store.set(self._notes[self._me], self._note)
         self._store.add(self._presence[word], 1 << bit)
-        complete = self._store.add(self._counter, self._share) % _FLAG >= len(self._ranks)
+        complete = self._store.add(self._counter, 1) >= len(self._ranks)
         try:
             complete = complete or self._wait(timeout, need)
         finally:
             complete = complete or not self._withdraw()
             missing = [] if complete else self._missing()
-            notes, flags = self._read_notes(missing), 0
+            notes = self._read_notes(missing)
             if complete:
-                flags, count = divmod(self._store.add(self._counter, 1), _FLAG)
-                if count == 2 * len(self._ranks):
+                if self._store.add(self._counter, 1) == 2 * len(self._ranks):
                     self.delete()
             else:
                 self._store.add(self._presence[word], -(1 << bit))
-        return Outcome(missing, notes, flags > 0)
+        return Outcome(missing, notes)
 
     def delete(self) -> None:
         for key in (self._counter, *self._presence, *self._notes):
@@ -181,7 +175,7 @@ class _Meeting:
         return {rank: value.decode() for rank, value in zip(keys, values)}
 
     def _arrived(self) -> int:
-        return int(self._store.get(self._counter)) % _FLAG
+        return int(self._store.get(self._counter))
 
     def _see_who_is_present(self) -> None:
         # Added to what was seen before, so that a rank that has just given up is not blamed.
@@ -190,9 +184,9 @@ class _Meeting:
 
     def _withdraw(self) -> bool:
         """Take this rank's arrival back. Returns False if the last rank came in the meantime."""
-        while int(current := self._store.get(self._counter)) % _FLAG < len(self._ranks):
+        while int(current := self._store.get(self._counter)) < len(self._ranks):
             # Leading zeros make the value this rank's own, since others may be withdrawing too.
-            fewer = "0" * (self._me + 1) + str(int(current) - self._share)
+            fewer = "0" * (self._me + 1) + str(int(current) - 1)
             if self._store.compare_set(self._counter, current, fewer) == fewer.encode():
                 return True
         return False

@@ -23,7 +23,7 @@ same units gathered, or their next gathers pair up wrongly. So nothing that can 
 free a unit: not an exception, a garbage collection or the presence of a gradient. A forward that
 raises ends as it does on the other ranks. But if it has freed nothing yet, it frees nothing now,
 because stock torch lets that rank repeat it alone. A copy that is kept may go stale; that is
-detected before its next use (features/freshness.py), and never prevented by freeing it.
+detected before its next use (features/freshness/), and never prevented by freeing it.
 """
 
 from __future__ import annotations
@@ -33,8 +33,6 @@ import enum
 import warnings
 import weakref
 from typing import TYPE_CHECKING, Any, Protocol
-
-from .tensors import tensors_in
 
 if TYPE_CHECKING:
     from .unit import Unit
@@ -74,16 +72,14 @@ class Tree:
         self.members = None if members is None else weakref.WeakSet(members)
         """None until they are initialised. A unit that is attached after that stays apart."""
         self.forward: ForwardPass | None = None
-        self.awaiting: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
-        """The entry units whose backward has yet to come, each with a reference to its graph."""
+        self.awaiting: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
+        """The entry units whose backward has yet to come."""
         self.shared: weakref.WeakSet[Any] = weakref.WeakSet()
         """The units that more than one of those entries ran."""
         self.in_backward: dict[Any, None] = {}
         """The units that the running backward has reached, with all below them."""
         self.unsynced: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
         """The units with gradients left by no_sync, in an order that all ranks share."""
-        self.kept: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
-        """The units that a pass left gathered, each with what its watcher noted then."""
         self.failed_backward: str | None = None
         """The model whose backward raised, until the next forward has warned of it."""
 
@@ -95,15 +91,8 @@ class Tree:
             tree.unsynced.update(former.unsynced)
             tree.failed_backward = tree.failed_backward or former.failed_backward
         for unit in units:
-            if unit in unit.tree.kept:
-                tree.kept[unit] = unit.tree.kept.pop(unit)
             unit.tree = tree
         return tree
-
-    def may_get_backward(self, entry: Unit) -> bool:
-        """False once the output of its last forward is gone. That may differ by rank."""
-        graph = self.awaiting.get(entry, lambda: None)
-        return graph is None or graph() is not None
 
     def warn_of_failed_backward(self) -> None:
         model, self.failed_backward = self.failed_backward, None  # first: warnings may be errors
@@ -115,23 +104,30 @@ class Tree:
 
 
 class Watcher(Protocol):
-    """Is told whenever units are about to use their gathered weights, and when they are done."""
+    """Watches kept units between the times that FSDP uses them."""
 
-    def before_forward(self, entry: Unit) -> None: ...
+    def pause(self, units: list[Unit]) -> None: ...
 
-    def after_forward(self, entry: Unit, output: Any, has_freed: bool) -> None: ...
+    def refresh(self, units: list[Unit], purpose: str) -> None:
+        """Free stale copies, with the other ranks. ``purpose`` has ``{}`` for the first unit."""
 
-    def before_call(self, units: list[Unit]) -> None: ...
-
-    def after_call(self, units: list[Unit], output: Any) -> None: ...
-
-    def before_reading(self, units: list[Unit], purpose: str) -> None:
-        """For a state dict or a summon, which gathers all of ``units``."""
-
-    def after_reading(self, unit: Unit) -> None: ...
+    def resume(self, units: list[Unit]) -> None: ...
 
 
 WATCHERS: list[Watcher] = []
+
+
+def pause_watching(units: list[Unit], refresh_for: str | None = None) -> None:
+    """Call before FSDP uses ``units``, and ``resume_watching`` after, even if this raises."""
+    for watcher in WATCHERS:
+        watcher.pause(units)
+        if refresh_for is not None:
+            watcher.refresh(units, refresh_for)
+
+
+def resume_watching(units: list[Unit]) -> None:
+    for watcher in WATCHERS:
+        watcher.resume(units)
 
 
 class Footprint:
@@ -162,34 +158,21 @@ class ForwardPass:
 
     def begin(self) -> None:
         """Apart from ``__init__``, since this may raise and the pass must still be ended."""
-        for watcher in self._watchers():
-            watcher.before_forward(self.entry)
+        if self._is_outermost_use():
+            pause_watching(self.entry.subtree(), refresh_for="a forward of {}")
 
-    def _watchers(self) -> list[Watcher]:
-        return [] if self.is_recomputed or self.entry.is_watched else WATCHERS
+    def _is_outermost_use(self) -> bool:
+        return not (self.is_recomputed or self.entry.is_in_outer_call)
 
     def has_freed_weights(self) -> bool:
         return self.entry.has_freed_since(self._finished)
 
-    def end(self, backward_follows: bool, output: Any = None) -> None:
+    def end(self, backward_follows: bool) -> None:
         self._tree.forward = None
         self.lent.close()
-        for watcher in self._watchers():
-            watcher.after_forward(self.entry, output, self.has_freed_weights())
         if backward_follows:
-            self._tree.awaiting[self.entry] = reference_to_graph(output)
+            self._tree.awaiting[self.entry] = None
         elif self._footprint is not None:
             self._footprint.erase()
-
-
-class _Graph:
-    """Lives as long as the autograd graph that holds it, which takes no weak reference itself."""
-
-
-def reference_to_graph(output: Any, when_gone: Any = None) -> weakref.ref[_Graph] | None:
-    """Return None if ``output`` shows no tensor that has a graph."""
-    graph = _Graph()
-    nodes = [tensor.grad_fn for tensor in tensors_in(output) if tensor.grad_fn is not None]
-    for node in nodes:
-        node.metadata.setdefault("torch_overrides", []).append(graph)  # type: ignore[attr-defined]
-    return weakref.ref(graph, when_gone) if nodes else None
+        if self._is_outermost_use():
+            resume_watching(self.entry.subtree())

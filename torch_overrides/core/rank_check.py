@@ -43,7 +43,7 @@ def compare(unit: Unit, doing: str, groups: Iterable[Any]) -> None:
         timeout = timeout_for(group, unit.layouts()[0].device)
         note = json.dumps([mine, _numbers.get(unit, 0), _users_line()])
         need = f"rank {dist.get_rank()} is {mine}"
-        missing, notes, _ = attend(group, "check", timeout, need, note)
+        missing, notes = attend(group, "check", timeout, need, note)
         doings = {rank: tuple(json.loads(each)) for rank, each in notes.items()}
         if missing or len({each[:2] for each in doings.values()}) > 1:
             raise RuntimeError(_report(doings, missing, timeout))

@@ -10,6 +10,10 @@ import torch
 import torch.distributed as dist
 from torch.distributed.utils import _to_kwargs
 
+# torch's own accessors of ``tensor.data``, which features/freshness does not see.
+get_data: Callable[[torch.Tensor], torch.Tensor] = torch.Tensor.data.__get__  # type: ignore[attr-defined]
+set_data: Callable[[torch.Tensor, torch.Tensor], None] = torch.Tensor.data.__set__  # type: ignore[attr-defined]
+
 
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
@@ -103,6 +107,12 @@ def version_of(tensor: torch.Tensor) -> int:
 def local(tensor: Any) -> torch.Tensor:
     """Return this rank's piece of a DTensor, and other tensors as they are."""
     return tensor._local_tensor if is_dtensor(tensor) else tensor
+
+
+def shares_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
+    first, second = local(first), local(second)
+    has_storage = torch._C._has_storage  # sparse tensors and functorch's have none
+    return has_storage(first) and has_storage(second) and torch._C._is_alias_of(first, second)
 
 
 def is_sharded_tensor(value: Any) -> bool:

@@ -12,9 +12,10 @@ from torch import nn
 
 from ..patching.patcher import lend
 from .meeting import meet
-from .passes import WATCHERS, Role, Tree
+from .passes import Role, Tree, pause_watching, resume_watching
 from .registry import UNITS
 from .tensors import in_backward
+from .weights import ShardedWeight
 
 Work = Callable[[list[Any]], Any]
 """A module's method, as a function of those of its arguments that hold tensors."""
@@ -30,14 +31,6 @@ class Caller(NamedTuple):
     """Which to disable, so that the call runs as on stock torch."""
     is_inference: bool = False
     """Whether such a call usually turns gradients off itself."""
-
-
-class KeptCopy(NamedTuple):
-    """This rank's shard of a weight, and the same elements of the gathered copy."""
-
-    shard: torch.Tensor
-    in_copy: torch.Tensor | None
-    """None where the copy cannot be edited, or is laid out differently."""
 
 
 class Layout(NamedTuple):
@@ -85,6 +78,7 @@ class Unit(abc.ABC):
     """The override without which the unit cannot run anything but its root's forward."""
     torch_registers_methods: ClassVar[bool]
     """Whether a registered method gathers on stock torch too."""
+    has_dtensor_shards: ClassVar[bool]
 
     def __init__(self, modules: tuple[nn.Module, ...]) -> None:
         self.modules = modules
@@ -94,8 +88,11 @@ class Unit(abc.ABC):
         self.output_hooks: list[Callable[[Any], Any]] = []
         """Called with the output of ``run``, which the modules' forward hooks do not see."""
         self.has_unclipped_gradients = False
-        self.is_watched = False
-        """Whether the watchers have been told of a call that is still running."""
+        self.sharded_weights: list[ShardedWeight] = []
+        self.watch: Any = None
+        """What features/freshness keeps for the unit."""
+        self.is_in_outer_call = False
+        """Whether a method or an inner module is running, for which the watch is paused."""
         self.called: nn.Module | None = None
         self.caller: Caller | None = None
         """The module and the kind of that call."""
@@ -131,26 +128,23 @@ class Unit(abc.ABC):
         if caller is not None and (groups := self.groups_to_gather_on(module)):
             name = caller.name.format(UNITS.path(module))
             meet(groups, self.layouts()[0].device, self.path, name, caller.override)
-        if in_backward() or not self.is_idle() or self.is_watched:
+        if in_backward() or not self.is_idle() or self.is_in_outer_call:
             output = how(work, tensors)
         else:
             with lend(self, why="each kind of call ends its own way", called=module, caller=caller):
-                output = self._run_watched(how, module, work, tensors)
+                output = self._run_unwatched(how, module, work, tensors)
         for hook in self.output_hooks:
             hook(output)
         return output
 
-    def _run_watched(self, how: Runner, module: nn.Module, work: Work, tensors: list[Any]) -> Any:
-        units, output = list(dict.fromkeys([self, *UNITS.within(module)])), None
-        for watcher in WATCHERS:
-            watcher.before_call(units)
+    def _run_unwatched(self, how: Runner, module: nn.Module, work: Work, tensors: list[Any]) -> Any:
+        units = list(dict.fromkeys([self, *UNITS.within(module)]))
         try:
-            with lend(self, why="its forwards in between are part of this call", is_watched=True):
-                output = how(work, tensors)
-            return output
+            pause_watching(units, refresh_for="a call in {}")
+            with lend(self, why="its forwards are part of this call", is_in_outer_call=True):
+                return how(work, tensors)
         finally:
-            for watcher in WATCHERS:
-                watcher.after_call(units, output)
+            resume_watching([unit for unit in units if unit.is_idle()])
 
     def owns_weights_of(self, module: nn.Module) -> bool:
         inside = {id(each) for each in UNITS.plain(module)}
@@ -215,10 +209,6 @@ class Unit(abc.ABC):
     @abc.abstractmethod
     def make_stand_in(self, model: nn.Module, top_units: list[Any]) -> StandIn: ...
 
-    def gathered_parameters(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        """Pair each gathered parameter that a module may show with its shard."""
-        return []
-
     def shared_settings(self) -> dict[str, Any]:
         """Return the settings in which all units under one root must agree."""
         return {}
@@ -237,33 +227,34 @@ class Unit(abc.ABC):
     def must_gather(self) -> bool: ...
 
     @abc.abstractmethod
-    def frees_after_forward(self) -> bool: ...
+    def shown_copies(self) -> list[torch.Tensor | None]:
+        """Return the whole tensor that stands for each of ``sharded_weights``, if any does."""
+
+    def shows_shards(self) -> bool:
+        """False while ``parameters`` point at gathered memory."""
+        return True
 
     @abc.abstractmethod
-    def kept_copies(self) -> list[KeptCopy]: ...
+    def has_aliased_shards(self) -> bool:
+        """Whether a tensor other than FSDP's own shares a shard's memory."""
 
-    @abc.abstractmethod
-    def edit_marks(self) -> list[Any]:
-        """Return values that an in-place edit changes on every rank, if it counts versions."""
-
-    @abc.abstractmethod
-    def show_shards(self) -> None:
-        """Have ``parameters()`` show the shards, although the weights stay gathered."""
-
-    def show_copies(self) -> None:  # noqa: B027
-        """Undo ``show_shards`` for a pass, and hand on any change of ``requires_grad``."""
-
-    def call_before_freeing(self, callback: Callable[[Any], None]) -> bool:
-        """Return False if the API cannot tell when the copy is freed, or the shards are moved."""
-        return False
+    def call_before_freeing(self, callback: Callable[[], None]) -> None:  # noqa: B027
+        """For an API that lets users free the copy between passes."""
 
     def has_gradients_elsewhere_only(self) -> bool:
         """Whether the last backward left gradients to clip, and none in this rank's pieces."""
         return False
 
-    def may_miss_a_step(self) -> bool:
-        """Whether a step may now change some ranks' shards only. All ranks answer alike."""
+    def may_have_gradients_elsewhere(self) -> bool:
+        """Whether a step may change only other ranks' shards. All ranks answer alike."""
         return False
+
+    def has_stray_gradients(self) -> bool:
+        """Whether the copy has gradients from a backward that FSDP did not notice."""
+        return False
+
+    def reduce_stray_gradients(self) -> None:  # noqa: B027
+        """Every rank must call this."""
 
     # Torch lists the units that have finished a forward, and prefetches by that list in backward.
 

@@ -45,7 +45,6 @@ class _Outside:
         if is_repeat_from_inside or _computes_on_shards(owner, inputs):
             return work(tensors)
         if not owner.owns_weights_of(module):
-            owner.show_copies()  # or a gathered copy would hide what functional_call put in place
             return work(tensors)
         self._input_dtypes.add(dtypes)
         how = functools.partial(owner.run_inner, module)

@@ -14,6 +14,7 @@ from ..core.ranks import layouts_around
 from ..core.registry import UNITS, walk
 from ..core.tensors import is_dtensor, local, sharded_over
 from ..core.unit import GradientPiece, Layout, NotReduced
+from .freshness.optimizers import reduce_stray_gradients
 from .requirements import require_for
 
 
@@ -36,6 +37,8 @@ def clip_grad_norm_(
     layouts = layouts_around(model)
     if not layouts:
         return nn.utils.clip_grad_norm_(model.parameters(), max_norm, norm_type, error_if_nonfinite)
+    for unit in (unit for unit, _ in UNITS.owners(model) if unit.watch is not None):
+        reduce_stray_gradients(unit, "Clipping")
     return clip_pieces(
         _pieces_of(model), layouts[0], type(model).__name__, max_norm, norm_type, error_if_nonfinite
     )

@@ -19,6 +19,7 @@ from ..core.tensors import in_backward, is_dtensor
 from ..core.unit import Layout, Unit
 from ..patching.patcher import Function, Patcher
 from .clipping import clip_pieces, piece_of
+from .freshness.optimizers import parameters_to_clip
 
 
 def install(patcher: Patcher) -> None:
@@ -63,6 +64,7 @@ def _clip_by_the_true_norm(original: Function) -> Function:
     ) -> torch.Tensor:
         if UNITS and not is_compiling():
             params = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+            params = parameters_to_clip(params)
             norm = _clip_parameters(params, float(max_norm), float(norm_type), error_if_nonfinite)
             if norm is not None:
                 return norm

@@ -10,7 +10,7 @@ from torch.autograd import Variable
 from torch.distributed.fsdp import _runtime_utils
 from torch.distributed.fsdp._common_utils import HandleTrainingState, TrainingState
 
-from ..core.passes import Tree
+from ..core.passes import Tree, pause_watching, resume_watching
 from ..core.streams import order_streams
 from ..patching.patcher import Function, Patcher, lend, require
 from .handles import HOOK_STATE, handles_of, has_views
@@ -128,6 +128,7 @@ def _join(entry: Fsdp1Unit) -> None:
     if not tree.in_backward:
         Variable._execution_engine.queue_callback(functools.partial(_finalise, tree))
     new = [unit for unit in entry.subtree() if unit not in tree.in_backward]
+    pause_watching(new)
     tree.in_backward.update(dict.fromkeys(new))
     _runtime_utils._reset_flat_param_grad_info_if_needed(handles_of(new))
 
@@ -229,6 +230,7 @@ def _finalise(tree: Tree) -> None:
         for unit in tree.members or ():
             if unit.fsdp._handle in in_vain:
                 unit.make_idle()
+    resume_watching(list(reached))
 
 
 def _reduce_now(unit: Fsdp1Unit) -> None:

@@ -78,7 +78,6 @@ def _enter(original: Function, unit: Fsdp1Unit, args: Any, kwargs: Any) -> Any:
     ):
         tree.shared.update(each for each in units if each.is_armed())
     forward, backward_follows = ForwardPass(unit), torch.is_grad_enabled()
-    output = None
     try:
         forward.begin()
         if not fsdp._is_root:
@@ -98,7 +97,7 @@ def _enter(original: Function, unit: Fsdp1Unit, args: Any, kwargs: Any) -> Any:
     finally:
         if fsdp.forward_prefetch:
             _drop_unused_prefetches(units)
-        forward.end(backward_follows, output)
+        forward.end(backward_follows)
 
 
 def _recompute(original: Function, unit: Fsdp1Unit, args: Any, kwargs: Any) -> Any:

@@ -31,7 +31,7 @@ def _summon_the_owners(original: Function) -> Function:
         module: nn.Module, recurse: bool, *args: Any, **kwargs: Any
     ) -> Iterator[None]:
         for watcher in WATCHERS if recurse else ():
-            watcher.before_reading(list(units_in(module)), "summon_full_params")
+            watcher.refresh(list(units_in(module)), "summon_full_params of {}")
         with contextlib.ExitStack() as stack:
             for owner, weights in idle_owners_outside(module):
                 if recurse or any(weight.holder is module for weight in weights):

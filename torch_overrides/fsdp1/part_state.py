@@ -116,7 +116,7 @@ def outer_weights_gathered(part: nn.Module, writeback: bool, warn: bool = True) 
             each.fsdp._state_dict_type is StateDictType.LOCAL_STATE_DICT for each in units
         )
         for watcher in () if is_local else WATCHERS:
-            watcher.before_reading(list(units), "state_dict, load_state_dict or apply")
+            watcher.refresh(list(units), "state_dict, load_state_dict or apply of {}")
     was_running, _call.running = _call.running, True
     try:
         with contextlib.ExitStack() as stack:

@@ -12,9 +12,10 @@ from torch.distributed.fsdp._common_utils import TrainingState
 from torch.distributed.fsdp._flat_param import FlatParamHandle
 
 from ..core.compile import keep_wrappers_out_of_graphs
-from ..core.passes import WATCHERS
+from ..core.passes import pause_watching, resume_watching
 from ..core.registry import UNITS, existing_instances
 from ..patching.patcher import Function, Patcher, lend
+from .assignment import keeping_assignments
 from .unit import UNIT, Fsdp1Unit
 
 
@@ -28,7 +29,7 @@ def install(patcher: Patcher) -> None:
         _unshard_param_utils,
         "_unshard_fsdp_state_params",
         _announce_summon,
-        takes=["module", "state"],
+        takes=["module", "state", "writeback"],
         rebind_in="torch.",
     )
     patcher.on_revert(_forget_units)
@@ -87,16 +88,21 @@ def _announce_summon(original: Function) -> Function:
 
     @contextlib.contextmanager
     def _unshard_fsdp_state_params(
-        module: Any, state: Any, *args: Any, **kwargs: Any
+        module: Any, state: Any, writeback: bool, *args: Any, **kwargs: Any
     ) -> Iterator[None]:
         unit = state.__dict__.get(UNIT)
+        is_first = unit is not None and unit.is_idle() and not unit.is_gathered_on_request
         with contextlib.ExitStack() as stack:
-            if unit is not None and unit.is_idle() and not unit.is_gathered_on_request:
-                for watcher in WATCHERS:
-                    watcher.before_reading([unit], "a summon")
-                    stack.callback(watcher.after_reading, unit)
+            if is_first:
+                if unit.watch is not None and unit.watch.is_on:
+                    stack.callback(resume_watching, [unit])
+                pause_watching([unit], refresh_for="a summon of {}")
+                if unit.watch is not None:
+                    unit.watch.end()  # what is edited inside, torch writes back
                 stack.enter_context(lend(unit, why="it is summoned", is_gathered_on_request=True))
-            stack.enter_context(original(module, state, *args, **kwargs))
+            stack.enter_context(original(module, state, writeback, *args, **kwargs))
+            if is_first and writeback:
+                stack.enter_context(keeping_assignments(unit))
             yield
 
     return _unshard_fsdp_state_params

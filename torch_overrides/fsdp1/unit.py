@@ -18,14 +18,18 @@ from ..core.passes import Footprint, Role
 from ..core.registry import UNITS
 from ..core.tensors import (
     expects_backward,
+    get_data,
     in_backward,
     is_dtensor,
+    set_data,
+    shares_memory,
     split_off_tensors,
     tensors_in,
-    version_of,
 )
-from ..core.unit import GradientPiece, KeptCopy, Layout, NotReduced, StandIn, Unit, Weight, Work
+from ..core.unit import GradientPiece, Layout, NotReduced, StandIn, Unit, Weight, Work
+from ..core.weights import count_holders
 from ..patching.patcher import lend
+from .assignment import keeping_assignments
 from .handles import (
     HOOK_STATE,
     handles_of,
@@ -37,6 +41,7 @@ from .handles import (
 )
 from .outcome import Outcome, guess_outcome
 from .stand_in import Fsdp1StandIn
+from .weights import sharded_weights
 
 # Read through __dict__, because FSDP forwards unknown attributes to the module that it wraps.
 UNIT = "_overrides_unit"
@@ -45,10 +50,12 @@ UNIT = "_overrides_unit"
 class Fsdp1Unit(Unit):
     entry_override = "fsdp1_entry"
     torch_registers_methods = False
+    has_dtensor_shards = False
 
     def __init__(self, fsdp: Any) -> None:
         super().__init__((fsdp,))
         self.fsdp, fsdp.__dict__[UNIT] = fsdp, self
+        self.sharded_weights = sharded_weights(self, fsdp._handle)
         self.has_been_entry = False
         self.runs_in_part = False
         """Whether the running forward is only that of a module inside it."""
@@ -274,15 +281,8 @@ class Fsdp1Unit(Unit):
     @contextlib.contextmanager
     def editing(self, caller: str, override: str) -> Iterator[None]:
         self.meet_to_summon(caller, override)
-        with self.summoned(writeback=True):
-            params = [getattr(weight.holder, weight.name) for weight in self.weights()]
-            views = [param.data for param in params]
+        with self.summoned(writeback=True), keeping_assignments(self, even_if_converted=True):
             yield
-            for param, view in zip(params, views):
-                if (
-                    param.data_ptr() != view.data_ptr()
-                ):  # `p.data = new` has left the flat parameter
-                    view.copy_(param.data)
 
     def make_idle(self, free: bool = True) -> None:
         """Point the unit's parameters at its shard. Never communicates."""
@@ -306,31 +306,35 @@ class Fsdp1Unit(Unit):
     def must_gather(self) -> bool:
         return must_gather(self.fsdp._handle)
 
-    def frees_after_forward(self) -> bool:
-        return not self.role.leads and any(map(reshards_after_forward, handles_of([self])))
-
-    def kept_copies(self) -> list[KeptCopy]:
+    def shown_copies(self) -> list[torch.Tensor | None]:
         handle = self.fsdp._handle
-        shard, copy = handle.flat_param._local_shard, handle.flat_param._full_param_padded
-        return [KeptCopy(shard, copy.data.narrow(0, handle.rank * shard.numel(), shard.numel()))]
-
-    def edit_marks(self) -> list[Any]:
-        storage = self.fsdp._handle.flat_param.untyped_storage()._cdata
-        # The second is for `p.data = new`, which torch copies into the shard only when it gathers.
+        flat_param, shows_views = handle.flat_param, not handle._use_orig_params
+        if not (shows_views or handle._skipped_use_sharded_views) or not is_gathered(handle):
+            return []
+        views = flat_param._tensors or [
+            info.module.__dict__.get(info.param_name) for info in flat_param._param_infos
+        ]
+        # The user may have put a tensor of their own in a view's place.
+        copy, is_alias = flat_param._full_param_padded, torch._C._is_alias_of
         return [
-            (version_of(param), param.numel() > 0 and param.untyped_storage()._cdata != storage)
-            for param in self.parameters()
+            each if isinstance(each, torch.Tensor) and is_alias(each, copy) else None
+            for each in views
         ]
 
-    def show_shards(self) -> None:
-        if self.fsdp._handle._skipped_use_sharded_views:
-            self.make_idle(free=False)
+    def shows_shards(self) -> bool:
+        return self.fsdp._handle._training_state is HandleTrainingState.IDLE
+
+    def has_aliased_shards(self) -> bool:
+        flat_param = self.fsdp._handle.flat_param
+        shard, is_alias = flat_param._local_shard, torch._C._is_alias_of
+        own = (shard, flat_param, *self.parameters(), *(flat_param._shared_params or ()))
+        return count_holders(shard) > len({id(each) for each in own if is_alias(each, shard)})
 
     def has_gradients_elsewhere_only(self) -> bool:
         trainable = [param for param in self.parameters() if param.requires_grad]
         return self.has_unclipped_gradients and not any(param.numel() for param in trainable)
 
-    def may_miss_a_step(self) -> bool:
+    def may_have_gradients_elsewhere(self) -> bool:
         handle = self.fsdp._handle
         # A rank whose trainable pieces are all empty cannot tell whether there are gradients.
         return handle._use_orig_params and (
@@ -340,7 +344,15 @@ class Fsdp1Unit(Unit):
     def release(self) -> None:
         handle = self.fsdp._handle
         if handle and is_gathered(handle) and self.fsdp.training_state is TrainingState.IDLE:
+            shard = handle.flat_param._local_shard
+            assigned = [
+                (param, get_data(param))
+                for param in self.parameters()
+                if param.numel() and not shares_memory(param, shard)
+            ]
             self.make_idle()
+            for param, data in assigned:  # `p.data = new`, which the next gather takes in
+                set_data(param, data)
 
     def settle(self) -> None:
         """Make the tree's units idle if its backward raised, and so was never finalised."""

@@ -6,8 +6,7 @@ from typing import Any
 
 from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 
-from ..core.passes import WATCHERS, Role
-from ..core.registry import UNITS
+from ..core.passes import Role, pause_watching, resume_watching
 from ..core.streams import order_streams
 from ..patching.patcher import Function, Patcher
 from .groups import IDLE, POST_BACKWARD, PRE_BACKWARD, Group, State, gather_streams, groups_of
@@ -22,6 +21,22 @@ def install(patcher: Patcher) -> None:
         takes=["self"],
         uses=["all_states", "post_backward"],
     )
+    patcher.wrap(FSDPState, "_register_root_post_backward_final_callback", _announce_the_backward)
+
+
+def _units_of(state: State) -> list[Any]:
+    return [each.__dict__[UNIT] for each in state._state_ctx.all_states if UNIT in each.__dict__]
+
+
+def _announce_the_backward(original: Function) -> Function:
+    """A recomputed or compiled forward must find the classes that the first one did."""
+
+    def _register_root_post_backward_final_callback(self: State) -> None:
+        if not self._state_ctx.post_backward_final_callback_queued:
+            pause_watching(_units_of(self))
+        original(self)
+
+    return _register_root_post_backward_final_callback
 
 
 def _finalise_every_unit(original: Function) -> Function:
@@ -29,7 +44,8 @@ def _finalise_every_unit(original: Function) -> Function:
 
     def _root_post_backward_final_callback(self: State) -> None:
         unit, context = self.__dict__[UNIT], self._state_ctx
-        units = [state.__dict__[UNIT] for state in context.all_states if UNIT in state.__dict__]
+        units = _units_of(self)
+        pause_watching(units)  # a pipeline schedule calls this outside any backward
         if not getattr(context, "manual_backward_finalization", False):
             _reduce_left_behind(units[0])
         groups = groups_of(*context.all_states)
@@ -49,9 +65,7 @@ def _finalise_every_unit(original: Function) -> Function:
         if unit.tree.forward is not None and context.iter_forward_root is None:
             unit.tree.forward.end(backward_follows=True)
         unit.tree.awaiting.clear()
-        for group in [each for each in groups if not each.reshard_after_backward]:
-            for watcher in WATCHERS:
-                watcher.after_call([UNITS.around(group.modules[0])], None)
+        resume_watching(units)
         for each in units:
             while each.weight_hooks:
                 each.weight_hooks.pop().remove()

@@ -89,7 +89,7 @@ def _end_the_pass(original: Function) -> Function:
         if self._state_ctx.iter_forward_root is self:
             forward = self.__dict__[UNIT].tree.forward
             if forward is not None:
-                forward.end(expects_backward(output), output)
+                forward.end(expects_backward(output))
         return original(self, output)
 
     return _register_pre_backward_hook

@@ -5,15 +5,19 @@ from __future__ import annotations
 from typing import Any
 
 from torch.distributed.fsdp._fully_shard import _fsdp_init
+from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
+from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 from torch.distributed.fsdp._fully_shard._fully_shard import FSDPModule
 
 from ..core.compile import keep_wrappers_out_of_graphs
-from ..core.passes import WATCHERS
+from ..core.passes import pause_watching, resume_watching
 from ..core.registry import UNITS, existing_instances
+from ..core.tensors import in_backward
 from ..core.unit import Holder
+from ..core.weights import weight_of
 from ..patching.patcher import Function, Patcher, require
-from .groups import State
+from .groups import Group, State
 from .unit import UNIT, Fsdp2Unit
 
 
@@ -23,6 +27,8 @@ def install(patcher: Patcher) -> None:
     patcher.wrap(
         _fsdp_init, "_get_managed_states", _record_originals, takes=["modules"], rebind_in="torch."
     )
+    patcher.wrap(FSDPParamGroup, "__init__", _record_weights, takes=["self", "params", "modules"])
+    patcher.wrap(FSDPParam, "reset_sharded_param", _follow_the_shard, takes=["self"])
     patcher.wrap(FSDPModule, "unshard", _announce_unshard)
     patcher.on_revert(_forget_units)
     _add(*(Fsdp2Unit(each) for each in existing_instances(FSDPState) if "_modules" in vars(each)))
@@ -42,7 +48,7 @@ def _forget_units() -> None:
     for unit in UNITS.all(Fsdp2Unit):
         UNITS.remove(unit)
         del unit.state.__dict__[UNIT]
-        unit.display.stand_down()
+        unit.stop_announcing_frees()
         for hook in (*unit.hooks, *unit.weight_hooks):
             hook.remove()
 
@@ -59,6 +65,29 @@ def _record_unit(original: Function) -> Function:
         unit.is_being_built = False
 
     return init
+
+
+def _record_weights(original: Function) -> Function:
+    """A stock shard cannot tell which unit it belongs to."""
+
+    def __init__(self: Group, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        if isinstance(unit := UNITS.of(self.modules[0]), Fsdp2Unit):
+            unit.add_weights_of(self)
+
+    return __init__
+
+
+def _follow_the_shard(original: Function) -> Function:
+    """``load_state_dict(assign=True)`` replaces the shard."""
+
+    def reset_sharded_param(self: Any) -> None:
+        weight = weight_of(self.sharded_param)
+        original(self)
+        if weight is not None:
+            weight.register()
+
+    return reset_sharded_param
 
 
 def _record_originals(original: Function) -> Function:
@@ -80,14 +109,16 @@ def _announce_unshard(original: Function) -> Function:
 
     def unshard(self: Any, *args: Any, **kwargs: Any) -> Any:
         unit = self._get_fsdp_state().__dict__[UNIT]
-        for watcher in WATCHERS:
-            watcher.before_reading([unit], "unshard()")
-        unit.is_gathered_on_request, unit.was_gathered_by_us = True, False
-        unit.call_before_freeing(lambda _: None)
-        unit.keep_buffers_writable()
-        handle = original(self, *args, **kwargs)
-        for watcher in WATCHERS:
-            watcher.after_reading(unit)
-        return handle
+        is_between_passes = unit.is_idle() and unit.tree.forward is None and not in_backward()
+        is_between_passes &= not unit.is_in_outer_call
+        try:
+            pause_watching([unit], refresh_for="unshard() of {}")
+            unit.is_gathered_on_request, unit.was_gathered_by_us = True, False
+            unit.call_before_freeing(unit.watch.end if unit.watch else lambda: None)
+            unit.keep_buffers_writable()
+            return original(self, *args, **kwargs)
+        finally:
+            if is_between_passes:
+                resume_watching([unit])
 
     return unshard

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -21,15 +22,14 @@ from ..core.tensors import (
     on_device,
     sharded_over,
     tensors_in,
-    version_of,
 )
-from ..core.unit import GradientPiece, KeptCopy, Layout, NotReduced, StandIn, Unit, Weight, Work
+from ..core.unit import GradientPiece, Layout, NotReduced, StandIn, Unit, Weight, Work
 from ..patching.patcher import lend
-from .display import Display
 from .groups import (
     FORWARD,
     IDLE,
     PRE_BACKWARD,
+    Group,
     State,
     free,
     groups_of,
@@ -37,8 +37,10 @@ from .groups import (
     wait_for_reductions,
 )
 from .stand_in import Fsdp2StandIn
+from .weights import Fsdp2Weight
 
 UNIT = "_overrides_unit"
+_FREEING = ("_to_sharded", "_to_sharded_post_forward")
 _REFUSE_MIXED_DTYPES = (
     nn.Linear,
     nn.Bilinear,
@@ -54,12 +56,16 @@ _REFUSE_MIXED_DTYPES = (
 class Fsdp2Unit(Unit):
     entry_override = "fsdp2_entry"
     torch_registers_methods = True
+    has_dtensor_shards = True
 
     def __init__(self, state: State) -> None:
         super().__init__(tuple(state._modules))
         self.state, state.__dict__[UNIT] = state, self
-        self.display = Display(functools.partial(groups_of, state))
+        self.sharded_weights: list[Any] = []
+        for group in groups_of(state):
+            self.add_weights_of(group)
         self._subtree: tuple[int, list[Fsdp2Unit]] = (-1, [])
+        self._before_freeing: Callable[[], None] = lambda: None
         self.is_being_built = False
         self.is_in_call = False
         """Whether a module inside it is running as if from within its forward."""
@@ -83,6 +89,11 @@ class Fsdp2Unit(Unit):
     def take_role(self, role: Role, is_initialised: bool = True) -> None:
         self.role = role
         self.state._is_root = not role.is_nested if is_initialised else None
+
+    def add_weights_of(self, group: Group) -> None:
+        for param in group.fsdp_params:
+            self.sharded_weights.append(Fsdp2Weight(self, param))
+            self.sharded_weights[-1].register()
 
     def _params(self) -> list[Any]:
         return [param for group in groups_of(self.state) for param in group.fsdp_params]
@@ -113,14 +124,6 @@ class Fsdp2Unit(Unit):
 
     def parameters(self) -> list[torch.Tensor]:
         return [param.sharded_param for param in self._params()]
-
-    def gathered_parameters(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        return [
-            (copy, param.sharded_param)
-            for param in self._params()
-            for name in ("_unsharded_param", "_sharded_post_forward_param")
-            if (copy := param.__dict__.get(name)) is not None
-        ]
 
     def layouts(self) -> list[Layout]:
         names = ("shard_process_group", "replicate_process_group")
@@ -235,7 +238,7 @@ class Fsdp2Unit(Unit):
             tensors = self.cast_inputs(tensors)
         entries = (self, *self.ancestors())
         if expects_backward(tensors_in(tensors)) and any(
-            each.tree.may_get_backward(each) for each in entries
+            each in each.tree.awaiting for each in entries
         ):
             # As for a head that is called in chunks: that forward's backward reduces all at once.
             return work(tensors)
@@ -266,7 +269,8 @@ class Fsdp2Unit(Unit):
 
     def _reduce_whenever_used(self) -> None:
         """Have a backward reduce the gradients even if it comes through no output of any unit."""
-        if torch.is_grad_enabled() and not self.weight_hooks:
+        # Without gradients too, if it is our gather: the weights may be used as tensors afterwards.
+        if (torch.is_grad_enabled() or self.was_gathered_by_us) and not self.weight_hooks:
             hook = functools.partial(_join_backward, weakref.ref(self.state))
             copies = [param._unsharded_param for param in self._params()]
             torch.utils.hooks.unserializable_hook(hook)
@@ -346,49 +350,47 @@ class Fsdp2Unit(Unit):
             for group in groups_of(self.state)
         )
 
-    def frees_after_forward(self) -> bool:
-        return any(group.post_forward_mesh_info is not None for group in groups_of(self.state))
-
-    def kept_copies(self) -> list[KeptCopy]:
+    def shown_copies(self) -> list[torch.Tensor | None]:
+        # A freed copy too, since a list of parameters from an earlier validation holds it.
         return [
-            KeptCopy(
-                shard.detach(),
-                _place_in_copy(param, shard)
-                if group.is_unsharded and not self.is_gathered_on_request
-                else None,
-            )
-            for group in groups_of(self.state)
-            for param in group.fsdp_params
-            # Only its version counter speaks for a tensor subclass.
-            if type(shard := param.sharded_param._local_tensor) is torch.Tensor
-            and shard.is_contiguous()
+            param._sharded_post_forward_param
+            if param.sharded_state._name_ == "SHARDED_POST_FORWARD"
+            else param.__dict__.get("_unsharded_param")
+            for param in self._params()
         ]
 
-    def edit_marks(self) -> list[Any]:
-        return [version_of(param.sharded_param) for param in self._params()]
+    def has_aliased_shards(self) -> bool:
+        return any(weight.is_aliased() for weight in self.sharded_weights)
 
-    def may_miss_a_step(self) -> bool:
-        # Foreach and fused optimizers leave a DTensor's version as it is.
-        return any(
-            not group.reshard_after_backward
-            or any(param.sharded_param.grad is not None for param in group.fsdp_params)
+    def call_before_freeing(self, callback: Callable[[], None]) -> None:
+        self._before_freeing = callback
+        for group in groups_of(self.state):
+            # On the instance, so that a unit that keeps nothing pays nothing.
+            for name in _FREEING if _FREEING[0] not in group.__dict__ else ():
+                group.__dict__[name] = functools.partial(self._free, group, name)
+
+    def _free(self, group: Group, name: str) -> None:
+        self.stop_announcing_frees()
+        self._before_freeing()
+        self.is_gathered_on_request = False
+        getattr(group, name)()
+
+    def stop_announcing_frees(self) -> None:
+        for group, name in itertools.product(groups_of(self.state), _FREEING):
+            group.__dict__.pop(name, None)
+
+    def has_stray_gradients(self) -> bool:
+        is_accumulating = self in self.tree.unsynced or not self.is_idle() or in_backward()
+        return not is_accumulating and any(
+            param._unsharded_param.grad is not None
             for group in groups_of(self.state)
+            if group.is_unsharded and group.reduce_grads
+            for param in group.fsdp_params
         )
 
-    def show_shards(self) -> None:
-        if not self.is_gathered_on_request:
-            self.display.show_shards()
-
-    def show_copies(self) -> None:
-        self.display.show_copies()
-
-    def call_before_freeing(self, callback: Callable[[Any], None]) -> bool:
-        def before_freeing() -> None:
-            callback(self)
-            self.is_gathered_on_request = False
-
-        self.display.call_before_freeing(before_freeing)
-        return True
+    def reduce_stray_gradients(self) -> None:
+        with torch.no_grad():
+            self.state._root_post_backward_final_callback()
 
     @contextlib.contextmanager
     def editing(self, caller: str, override: str) -> Iterator[None]:
@@ -444,14 +446,6 @@ class Fsdp2Unit(Unit):
 def _join_backward(state: weakref.ref[State], _gradient: torch.Tensor) -> None:
     if (alive := state()) is not None:
         alive._register_root_post_backward_final_callback()
-
-
-def _place_in_copy(param: Any, shard: torch.Tensor) -> torch.Tensor | None:
-    if param.fsdp_placement.dim != 0:
-        return None
-    rank = getattr(param.mesh_info, "shard_mesh_rank", 0)
-    start = rank * param.padded_sharded_param_size.numel()
-    return param.all_gather_outputs[0].data[start : start + shard.numel()].view(shard.shape)
 
 
 def _first_gather(group: Any) -> None:

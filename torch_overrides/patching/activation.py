@@ -131,6 +131,8 @@ class Activation:
             )
 
     def _install(self, override: Override) -> OverrideStatus:
+        if override.retired:
+            return self._turned_off(override) or OverrideStatus("absent", override.retired)
         if override.exists_if and not _exists(override.exists_if):
             return OverrideStatus("absent", f"this torch has no {override.exists_if}")
         if override.native_marker and _exists(override.native_marker):

@@ -39,6 +39,8 @@ class Override:
     """A name that torch lacks if it is too old to have the feature at all."""
     only_with: str | None = None
     """An environment variable that must be switched on."""
+    retired: str | None = None
+    """Why it no longer exists. Programs may still ask for it by name."""
 
 
 def _lightning(name: str, installer: str, wraps: str) -> Override:
@@ -133,10 +135,18 @@ OVERRIDES = (
         remove_when="torch gathers that state itself",
     ),
     Override(
+        "fsdp1_assignment",
+        "`p.data = new` on a flat parameter is silently undone by the next forward",
+        "fsdp1.assignment:install",
+        wraps="FlatParamHandle.pre_unshard",
+        remove_when="FSDP1 is gone",
+    ),
+    Override(
         "fsdp2_structure",
         "after a forward or backward that raised, FSDP2 trains to wrong values",
         "fsdp2.structure:install",
-        wraps="FSDPState.init _fsdp_init._get_managed_states FSDPModule.unshard",
+        wraps="FSDPState.init _fsdp_init._get_managed_states FSDPParamGroup.__init__ "
+        "FSDPParam.reset_sharded_param FSDPModule.unshard",
         remove_when="no override needs it, and torch recovers from a failed pass unasked",
         exists_if=f"{FSDP}.fully_shard",
     ),
@@ -146,6 +156,7 @@ OVERRIDES = (
         "fsdp2.forward:install",
         wraps="FSDPState._lazy_init FSDPState._root_pre_forward "
         "FSDPState._register_pre_backward_hook FSDPState._root_post_backward_final_callback "
+        "FSDPState._register_root_post_backward_final_callback "
         "FSDPParamGroup._prefetch_unshard FSDPModule._apply FSDPState._reset_iter_state† "
         "FSDPState._validate_finalize_backward† FSDPModule.set_manual_backward_finalization†",
         remove_when="torch lets any part run first, grouped or not, with no refusal",
@@ -200,12 +211,10 @@ OVERRIDES = (
     Override(
         "fsdp2_weight_error",
         '"got mixed torch.Tensor and DTensor" names neither the weight nor a remedy',
-        "fsdp2.weight_error:install",
-        wraps="OpDispatcher._try_replicate_spec_for_scalar_tensor DTensor.device_mesh "
-        "OpOverload.__str__",
-        remove_when="torch's message names them",
-        needs=("fsdp2_structure",),
-        exists_if=f"{FSDP}.fully_shard",
+        installer="",
+        wraps="",
+        remove_when="no released program may name it",
+        retired="it only added a hint to that message; docs/errors.md has the remedy",
     ),
     Override(
         "fsdp1_rank_check",
@@ -231,8 +240,9 @@ OVERRIDES = (
     Override(
         "stale_weights",
         "after a forward with no backward, edits of the root's weights are silently lost",
-        "features.freshness:install",
-        wraps="Optimizer.add_param_group",
+        "features.freshness.hooks:install",
+        wraps="Optimizer.add_param_group Module.zero_grad Parameter.__new__ Parameter.data "
+        "DTensor.data†",
         remove_when="torch notices that a gathered copy is out of date",
         needs=("fsdp1_entry or fsdp2_entry",),
     ),

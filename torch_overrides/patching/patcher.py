@@ -99,6 +99,14 @@ class Patcher:
         self.on_revert(restore)
         self.symbols.append(f"{owner.__name__.rpartition('.')[2]}.{name}")
 
+    def add(self, owner: type, name: str, value: object) -> None:
+        """Give a class its own version of an attribute that it inherits."""
+        if name in vars(owner):
+            raise Misfit(f"{owner.__name__}.{name} is no longer inherited")
+        setattr(owner, name, value)
+        self.on_revert(lambda: vars(owner).get(name) is value and delattr(owner, name))
+        self.symbols.append(f"{owner.__name__}.{name}")
+
     def __contains__(self, undo: Callable[[], object]) -> bool:
         return undo in self._undo
 

@@ -1,0 +1,94 @@
+"""How one weight's shard and its gathered copy correspond, whichever API sharded it."""
+
+from __future__ import annotations
+
+import abc
+import weakref
+from typing import TYPE_CHECKING
+
+import torch
+
+if TYPE_CHECKING:
+    from .unit import Unit
+
+_by_parameter: weakref.WeakValueDictionary[int, ShardedWeight] = weakref.WeakValueDictionary()
+
+
+class ShardedWeight(abc.ABC):
+    """One weight of a unit. Its *piece* is the part of it that this rank's shard holds."""
+
+    shards_can_look_whole = False
+    """Whether one rank's shard may have the whole weight's type and shape, and another's not."""
+
+    def __init__(self, unit: Unit) -> None:
+        self.unit = unit
+        self.data_aliases: list[weakref.ref[torch.Tensor]] = []
+        """What ``parameter.data`` has returned. Each has a version counter of its own."""
+
+    def register(self) -> None:
+        """Have ``weight_of`` find this weight. Call it again if the parameter is replaced."""
+        _by_parameter[id(self.parameter)] = self
+
+    @property
+    @abc.abstractmethod
+    def parameter(self) -> torch.Tensor:
+        """What an optimizer holds: the shard, or a flat parameter that includes it."""
+
+    @property
+    def shard(self) -> torch.Tensor | None:
+        """The parameter, if it holds no other weight."""
+        return self.parameter
+
+    @property
+    @abc.abstractmethod
+    def shape(self) -> torch.Size:
+        """Of the whole weight."""
+
+    @abc.abstractmethod
+    def piece(self) -> torch.Tensor:
+        """Return the piece in full precision. Writing to it changes no version counter."""
+
+    @abc.abstractmethod
+    def piece_in_copy(self) -> torch.Tensor | None:
+        """Return the same elements of the copy; None if it is freed, or laid out otherwise."""
+
+    @abc.abstractmethod
+    def cut(self, whole: torch.Tensor) -> torch.Tensor:
+        """Return the same elements of any tensor that has the weight's shape."""
+
+    @abc.abstractmethod
+    def is_freed(self) -> bool: ...
+
+    @abc.abstractmethod
+    def copy_version(self) -> int:
+        """Return the version counter of the copy, which a forward that edits it raises."""
+
+    @abc.abstractmethod
+    def is_sharded_alike(self, tensor: torch.Tensor) -> bool:
+        """Whether ``tensor`` is a shard like this weight's, which torch would not mix with it."""
+
+    @abc.abstractmethod
+    def as_shard(self, piece: torch.Tensor) -> torch.Tensor:
+        """Give ``piece`` the shard's type, without copying it."""
+
+    @abc.abstractmethod
+    def assign_shard(self, value: torch.Tensor) -> None:
+        """Make ``shard.data = value`` count."""
+
+    @abc.abstractmethod
+    def assign_copy(self, copy: torch.Tensor, value: torch.Tensor) -> None:
+        """Do ``copy.data = value``, so that the next forward uses it."""
+
+    def reattach_copy(self) -> None:  # noqa: B027
+        """Point a copy that was assigned to at the memory that the next gather fills."""
+
+
+def weight_of(parameter: torch.Tensor) -> ShardedWeight | None:
+    weight = _by_parameter.get(id(parameter))
+    return weight if weight is not None and weight.parameter is parameter else None
+
+
+def count_holders(tensor: torch.Tensor) -> int:
+    """Return how many tensors share the memory of ``tensor``, itself included."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) - 1  # less this Python object

@@ -1,0 +1,367 @@
+"""What an operation on a gathered copy means.
+
+[Note: When a copy meets a shard]
+After a forward, ``parameters()`` shows a kept unit's copies beside the other units' shards, and an
+EMA update mixes them: ``teacher_copy.lerp_(student_shard, 0.01)``. Torch raises there. Every rank
+holds all of a copy, so it can do such an operation on its own piece instead, with no collective.
+The copy is then out of date, and stands for its shard until it is gathered again. The same goes for
+what was computed from a copy, as in ``k * m + q * (1 - m)``.
+"""
+
+from __future__ import annotations
+
+import weakref
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ...core.tensors import is_dtensor, local, set_data, shares_memory, tensors_in
+from ...core.weights import ShardedWeight
+from .observers import watch
+from .operation import Observer, Operation, plain_class
+from .write_back import WriteBack
+
+if TYPE_CHECKING:
+    from .watch import Watch
+
+_WHOLE_ALIASES = frozenset(["data", "detach"])
+# What these return or start can write to the memory without any torch function.
+_ESCAPES = frozenset(
+    [
+        "data",
+        "numpy",
+        "__array__",
+        "__dlpack__",
+        "Parameter",
+        "broadcast",
+        "all_reduce",
+        "is_complex",
+    ]
+)
+# These are about the tensor object and not its values, so they work on a freed copy as well.
+_IGNORE_THE_VALUES = frozenset(
+    [
+        "register_hook",
+        "register_post_accumulate_grad_hook",
+        "retain_grad",
+        "grad",
+        "backward",
+        "requires_grad_",
+        "size",
+        "dim",
+        "numel",
+        "stride",
+        "element_size",
+        "is_floating_point",
+        "is_contiguous",
+        "__len__",
+        "untyped_storage",
+    ]
+)
+
+
+class _Whole(Observer):
+    """Observes a tensor that has a weight's whole shape, or a view of one."""
+
+    runs_operations = True
+
+    @property
+    def weight(self) -> ShardedWeight | None:
+        raise NotImplementedError
+
+    def stands_for_shard(self) -> bool:
+        return False
+
+    def piece_of(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        """Return this rank's piece in full precision, if that is known."""
+        return None
+
+    def to_shard(self, tensor: torch.Tensor, is_written: bool) -> torch.Tensor:
+        return tensor
+
+    def run_writing(self, operation: Operation, tensor: torch.Tensor) -> Any:
+        raise NotImplementedError
+
+    def run(self, operation: Operation) -> Any:
+        wholes = _wholes(operation)
+        if _needs_shards(operation, wholes):
+            return _run_on_shards(operation, wholes)
+        for tensor in operation.written:
+            if id(tensor) in wholes:
+                return wholes[id(tensor)].run_writing(operation, tensor)
+        result = operation.run()
+        if operation.is_arithmetic and not operation.written:
+            _watch_result(operation, wholes, result)
+        return result
+
+
+class CopyView(_Whole):
+    """Observes a part of a copy, such as ``weight[0]`` or ``weight.T``."""
+
+    def __init__(self, unit_watch: Watch, write_back: WriteBack) -> None:
+        self._watch, self.write_back = unit_watch, write_back
+
+    @property
+    def weight(self) -> ShardedWeight:
+        return self.write_back.weight
+
+    def run_writing(self, operation: Operation, tensor: torch.Tensor) -> Any:
+        if self.weight.is_freed() or not self._watch.is_on or operation.name == "data=":
+            return operation.run()
+        with self._watch.editing_copy(self.write_back):
+            result = operation.run()
+            self.write_back.write_back(self._exact_result(operation))
+        return result
+
+    def _exact_result(self, operation: Operation) -> torch.Tensor | None:
+        return None
+
+    def notice(self, operation: Operation, tensor: torch.Tensor, result: Any) -> None:
+        if self.stands_for_shard() or self.weight.is_freed():
+            return
+        for alias in tensors_in(result) if operation.name != "__reduce_ex__" else ():
+            is_new = plain_class(alias) is type(alias) and id(alias) not in operation.observers
+            if is_new and shares_memory(alias, tensor):
+                self.write_back.add_alias(alias)
+                if operation.name != "Parameter":
+                    watch(alias, self._observer_of_alias(operation))
+        if operation.name in _ESCAPES and self._watch.is_on:
+            if operation.name in ("numpy", "__array__"):
+                self.write_back.add_alias(result)
+            self._watch.expect_unseen_edit(self.write_back)
+
+    def _observer_of_alias(self, operation: Operation) -> CopyView:
+        return self
+
+
+class CopyAlias(CopyView):
+    """Observes ``weight.data`` or ``weight.detach()``."""
+
+    def stands_for_shard(self) -> bool:
+        is_useless = self.write_back.is_outdated or self.weight.is_freed()
+        return is_useless and self.weight.shard is not None
+
+    def piece_of(self, tensor: torch.Tensor) -> torch.Tensor:
+        return self.weight.piece()
+
+    def to_shard(self, tensor: torch.Tensor, is_written: bool) -> torch.Tensor:
+        if is_written:
+            self._watch.outdate(self.write_back)
+        return self._shard()
+
+    def _shard(self) -> torch.Tensor:
+        return self.weight.as_shard(self.weight.piece())
+
+    def _exact_result(self, operation: Operation) -> torch.Tensor | None:
+        # The copy may have less precision than the shard, or be older.
+        exact = _run_on_pieces(operation, self.weight) if operation.is_arithmetic else None
+        if _is_low_precision(self.weight) and len(_origins(operation)) > 1:
+            self._watch.note_edit()  # an EMA's small steps would never move the copy
+        return exact
+
+    def _observer_of_alias(self, operation: Operation) -> CopyView:
+        kind = CopyAlias if operation.name in _WHOLE_ALIASES else CopyView
+        return kind(self._watch, self.write_back)
+
+
+class Copy(CopyAlias):
+    """Observes the tensor that a module shows."""
+
+    def _shard(self) -> torch.Tensor:
+        return self.weight.parameter
+
+    def run(self, operation: Operation) -> Any:
+        shard = self.weight.shard
+        if operation.name not in ("requires_grad_", "requires_grad=") or shard is None:
+            return super().run(operation)
+        operation.run_on(lambda _: shard)  # or the next gather would undo it
+        copy = operation.args[0]
+        return operation.run() if copy.is_leaf else copy
+
+    def run_writing(self, operation: Operation, tensor: torch.Tensor) -> Any:
+        if operation.name != "data=" or self.weight.is_freed() or not self._watch.is_on:
+            return super().run_writing(operation, tensor)
+        value = operation.args[1]
+        is_same = shares_memory(value, tensor) and local(value).is_set_to(local(tensor))
+        if is_same or value.shape != tensor.shape or is_dtensor(value) != is_dtensor(tensor):
+            return operation.run()
+        exact = _piece_of(value, operation.observers.get(id(value)), self.weight)
+        self._give_aliases_their_own_memory()
+        with self._watch.editing_copy(self.write_back):
+            self.weight.assign_copy(tensor, value)
+            self.write_back.add_alias(value)
+            self.write_back.write_back(exact)
+        return None
+
+    @torch.no_grad()
+    def _give_aliases_their_own_memory(self) -> None:
+        """After ``backup = w.data; w.data = other``, FSDP must not overwrite or free the backup."""
+        for alias in (each() for each in self.write_back.aliases):
+            observer = getattr(alias, "_overrides_observer", None)
+            if type(observer) is CopyAlias and not is_dtensor(alias):
+                set_data(alias, alias.clone())
+                watch(alias, Computed(self.weight, self.weight.piece().clone()))
+        self.write_back.aliases = []
+
+
+class Computed(_Whole):
+    """Observes the result of arithmetic on a copy, such as a clone."""
+
+    def __init__(
+        self,
+        weight: ShardedWeight,
+        piece: torch.Tensor | None,
+        origins: frozenset[int] | None = None,
+    ) -> None:
+        self._weight = weakref.ref(weight)  # a clone must not keep its model alive
+        self._piece = piece
+        """Kept beside the tensor if that has less precision than the shard, or is out of date."""
+        self._is_outdated = False
+        self.origins = origins or frozenset([id(weight)])
+        """The ids of the weights that went into it."""
+
+    @property
+    def weight(self) -> ShardedWeight | None:
+        return self._weight()
+
+    def stands_for_shard(self) -> bool:
+        return self._is_outdated
+
+    def piece_of(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        return self._piece
+
+    def to_shard(self, tensor: torch.Tensor, is_written: bool) -> torch.Tensor:
+        weight = self.weight
+        if weight is None:
+            raise RuntimeError(
+                "torch_overrides: this tensor was cloned from a gathered weight and then updated "
+                "from shards, and its model is gone. Keep the model for as long as you use it."
+            )
+        piece = self._piece if self._piece is not None else _piece_of(tensor, None, weight).clone()
+        if is_written:
+            self._piece, self._is_outdated = piece, True
+        return weight.as_shard(piece)
+
+    def run_writing(self, operation: Operation, tensor: torch.Tensor) -> Any:
+        result, weight = operation.run(), self.weight
+        keeps_piece = self._piece is not None and operation.is_arithmetic
+        self._piece = _run_on_pieces(operation, weight) if keeps_piece and weight else None
+        self.origins = _origins(operation)
+        return result
+
+    def notice(self, operation: Operation, tensor: torch.Tensor, result: Any) -> None:
+        if self._is_outdated or result is tensor:
+            return
+        if operation.name in _WHOLE_ALIASES:
+            watch(result, self)
+        elif operation.name in _ESCAPES or any(
+            shares_memory(each, tensor) for each in tensors_in(result)
+        ):
+            self._piece = None  # the tensor may now change unseen
+
+
+def _wholes(operation: Operation) -> dict[int, _Whole]:
+    return {key: each for key, each in operation.observers.items() if isinstance(each, _Whole)}
+
+
+def _origins(operation: Operation) -> frozenset[int]:
+    return frozenset().union(
+        *(
+            each.origins if isinstance(each, Computed) else [id(each.weight)]
+            for each in _wholes(operation).values()
+        )
+    )
+
+
+def _is_low_precision(weight: ShardedWeight) -> bool:
+    in_copy = weight.piece_in_copy()
+    return in_copy is not None and in_copy.dtype != weight.piece().dtype
+
+
+def _needs_shards(operation: Operation, wholes: dict[int, _Whole]) -> bool:
+    name = operation.name
+    if operation.is_attribute and name not in ("data", "data=", "T", "mT"):
+        return False
+    if name in _IGNORE_THE_VALUES or name.endswith("_like") or name.startswith("new_"):
+        return False
+    if any(each.stands_for_shard() for each in wholes.values()):
+        return True
+    for tensor in operation.written:
+        observer = wholes.get(id(tensor))
+        has_shard = isinstance(observer, CopyAlias) and observer.weight.shard is not None
+        if has_shard and observer.weight.piece_in_copy() is None:  # type: ignore[union-attr]
+            return True  # the copy is laid out so that nothing could be written back
+    others = [each for each in operation.tensors if id(each) not in wholes]
+    weights = [each.weight for each in wholes.values() if type(each) is not CopyView]
+    return any(weight and weight.is_sharded_alike(other) for weight in weights for other in others)
+
+
+def _run_on_shards(operation: Operation, wholes: dict[int, _Whole]) -> Any:
+    """See [Note: When a copy meets a shard]."""
+    written = next((each for each in operation.written if id(each) in wholes), None)
+    weight = None if written is None else wholes[id(written)].weight
+
+    def to_shard(tensor: torch.Tensor) -> torch.Tensor:
+        if id(tensor) in wholes:
+            return wholes[id(tensor)].to_shard(tensor, is_written=tensor is written)
+        if weight is not None and tensor.shape == weight.shape and not is_dtensor(tensor):
+            return weight.as_shard(_piece_of(tensor, None, weight))
+        return tensor
+
+    if operation.name == "data=" and written is not None and weight is not None:
+        shard, value = map(to_shard, operation.args)
+        if isinstance(wholes[id(written)], Copy):
+            return weight.assign_shard(value)
+        local(shard).copy_(local(value).detach())
+        return None
+    result = operation.run_on(to_shard)
+    if written is None or result is None:
+        return result
+    return operation.args[0] if operation.is_foreach else written
+
+
+def _piece_of(tensor: torch.Tensor, observer: Any, weight: ShardedWeight) -> torch.Tensor:
+    """Return the elements that go with the weight's piece, on its device and in its precision."""
+    piece = observer.piece_of(tensor) if isinstance(observer, _Whole) else None
+    own = weight.piece()
+    if piece is None or piece.shape != own.shape:
+        piece = tensor.detach()
+        piece = weight.cut(piece.expand(weight.shape)) if piece.dim() else local(piece)
+    return piece.to(own.device, own.dtype if piece.is_floating_point() else piece.dtype)
+
+
+@torch.no_grad()
+def _run_on_pieces(operation: Operation, weight: ShardedWeight) -> torch.Tensor:
+    """Repeat arithmetic in full precision, on this rank's piece alone. Changes no operand."""
+
+    def to_piece(tensor: torch.Tensor) -> torch.Tensor:
+        piece = _piece_of(tensor, operation.observers.get(id(tensor)), weight)
+        if any(tensor is each for each in operation.written):
+            results.append(piece := piece.clone())
+        return piece
+
+    results: list[torch.Tensor] = []
+    returned = operation.run_on(to_piece)
+    return (results or tensors_in(returned))[0]
+
+
+def _watch_result(operation: Operation, wholes: dict[int, _Whole], result: Any) -> None:
+    sources = [(key, each) for key, each in wholes.items() if type(each) is not CopyView]
+    weight = next((each.weight for _, each in sources if each.weight), None)
+    for tensor in tensors_in(result):
+        # Arithmetic in a loss stays as it is; `p.clone().detach()` is how many EMAs start.
+        is_in_loss = tensor.requires_grad and operation.name != "clone"
+        if (
+            weight
+            and type(tensor) is torch.Tensor
+            and tensor.shape == weight.shape
+            and not is_in_loss
+        ):
+            has_piece = any(
+                each.piece_of(tensor) is not None
+                if isinstance(each, Computed)
+                else _is_low_precision(weight)
+                for _, each in sources
+            )
+            piece = _run_on_pieces(operation, weight) if has_piece else None
+            watch(tensor, Computed(weight, piece, _origins(operation)))

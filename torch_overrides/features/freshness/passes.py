@@ -1,0 +1,87 @@
+"""Pause the watches for each pass, and free the copies that edits have made stale."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+
+from ...core.meeting import meet
+from ...core.tensors import local
+from ...core.unit import Unit
+from .watch import Watch
+
+_IF_UNSEEN = (
+    " If every rank did make the call, make the edit on every rank too, also on one whose shard "
+    "is empty."
+)
+
+
+class Freshness:
+    """The ``Watcher`` of core/passes.py."""
+
+    def __init__(self, on_first_watch: Callable[[], None]) -> None:
+        self._on_first_watch = functools.cache(on_first_watch)
+
+    def pause(self, units: list[Unit]) -> None:
+        for unit in units:
+            if unit.watch is not None and unit.watch.is_on:
+                unit.watch.pause()
+
+    def resume(self, units: list[Unit]) -> None:
+        kept = set(_kept(units))
+        with torch._C.DisableTorchFunctionSubclass():
+            for unit in units:
+                if unit.watch is None and unit in kept and not _is_fake(unit):
+                    self._on_first_watch()
+                    unit.watch = Watch(unit)
+                if unit.watch is not None:
+                    unit.watch.resume(is_kept=unit in kept)
+
+    def refresh(self, units: list[Unit], purpose: str) -> None:
+        watched = [unit for unit in units if unit.watch and unit.watch.shard_edits]
+        if not watched:
+            return
+        kept = _kept(watched)
+        for unit in set(watched).difference(kept):
+            unit.watch.end()  # a library has freed it
+        with torch._C.DisableTorchFunctionSubclass():
+            if not any(_is_stale(unit.watch) for unit in kept):
+                return
+        layouts = [layout for unit in kept for layout in unit.layouts()]
+        caller = f"After an edit of the weights, {purpose.format(units[0].path)}"
+        groups, topic = [layout.groups[0] for layout in layouts], f"edited/{kept[0].path}"
+        meet(groups, layouts[0].device, topic, caller, "stale_weights", advice=_IF_UNSEEN)
+        # All of them: where values had to be compared, the ranks may have found different ones.
+        for unit in kept:
+            unit.watch.end()
+            unit.release()
+
+
+def _kept(units: list[Unit]) -> list[Unit]:
+    kinds = {type(unit): unit for unit in units}
+    return [
+        unit
+        for kind, any_unit in kinds.items()
+        for unit in any_unit.keeping_copies([each for each in units if type(each) is kind])
+    ]
+
+
+def _is_fake(unit: Unit) -> bool:
+    """A memory estimate under FakeTensorMode has no values that could go stale."""
+    return isinstance(local(unit.parameters()[0]), FakeTensor)
+
+
+def _is_stale(watch: Watch) -> bool:
+    edits = watch.shard_edits
+    assert edits is not None
+    if edits.are_known():
+        return True
+    if edits.may_be_unseen:
+        watch.write_back()
+        if watch.copies_differ_from_shards():
+            return True
+        edits.follow_aliases()
+    return False

@@ -1,0 +1,121 @@
+"""Notice that a kept unit's shards were edited, without reading them."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import torch
+
+from ...core.tensors import is_dtensor, local, version_of
+from ...core.unit import Unit
+from ...core.weights import ShardedWeight
+from .observers import WatchedTensors, unwatch, watch
+from .operation import Observer, Operation
+
+
+class ShardEdits:
+    """Lasts from when a unit is left gathered until it is freed.
+
+    Version counters show most edits. They miss foreach operations on DTensors, so those are
+    watched, and ``.data`` has a counter of its own, so each such alias is followed.
+    """
+
+    def __init__(self, unit: Unit) -> None:
+        self._unit, self.were_seen = unit, False
+        parameters = unit.parameters()
+        dtensors = [
+            (shard, _DTensorShard(self, weight))
+            for shard, weight in zip(parameters, unit.sharded_weights)
+            if unit.has_dtensor_shards
+        ]
+        self._dtensors = WatchedTensors(dtensors)
+        counted = [*parameters, *(shard._local_tensor for shard, _ in dtensors)]  # type: ignore[attr-defined]
+        self._counted = [each for each in counted if not each.is_inference()]
+        self._versions = [each._version for each in self._counted]
+        self._followed: list[tuple[torch.Tensor, int]] = []
+        self._plain_shards = [] if dtensors else parameters
+        self._storages: list[int] = []
+        self._has_no_counters = len(self._counted) < len(counted)
+        self.may_be_unseen = False
+        """Whether an alias may have been written to in a way that changes no version counter."""
+        self.follow_aliases()
+
+    def switch_on(self) -> None:
+        self._dtensors.switch_on()
+        self._storages = self._current_storages()
+
+    def switch_off(self) -> None:
+        self._dtensors.switch_off()
+        if self._storages and self._storages != self._current_storages():
+            self.were_seen = True  # `p.data = new`; during a pass, FSDP1 does that itself
+        self._storages = []
+
+    def _current_storages(self) -> list[int]:
+        return [each.untyped_storage()._cdata for each in self._plain_shards]
+
+    def are_known(self) -> bool:
+        """Whether there was an edit that all ranks have seen."""
+        return (
+            self.were_seen
+            or self._versions != [each._version for each in self._counted]
+            or any(each._version != version for each, version in self._followed)
+        )
+
+    def overlook(self, parameter: torch.Tensor, version_before: int) -> None:
+        """Take what happened to the counter since for no edit of the shard."""
+        if len(self._counted) == 1 and self._counted[0] is parameter:
+            self._versions[0] += parameter._version - version_before
+
+    def follow(self, alias: torch.Tensor, weight: ShardedWeight) -> None:
+        self.may_be_unseen = True
+        if alias.is_inference():
+            return
+        if is_dtensor(alias):
+            counted = [alias, local(alias)]
+            self._followed += [(each, version_of(each)) for each in counted]
+            watch(alias, _DTensorShard(self, weight))
+            return
+        with torch.inference_mode(False):
+            counter = (
+                alias.detach()
+            )  # shares the version counter; the memory it must not hold on to
+            counter.data = counter.new_empty(0)
+        self._followed.append((counter, counter._version))
+
+    def follow_aliases(self) -> None:
+        """Start afresh with the aliases that are still alive."""
+        self.stop_following()
+        is_aliased = self._unit.has_aliased_shards()
+        for weight in self._unit.sharded_weights:
+            for alias in [each() for each in weight.data_aliases] if weight.data_aliases else ():
+                # No memory shows that an empty shard has an alias.
+                if alias is not None and (is_aliased or alias.numel() == 0):
+                    self.follow(alias, weight)
+        self.may_be_unseen = is_aliased or self._has_no_counters
+
+    def stop_following(self) -> None:
+        while self._followed:
+            unwatch(self._followed.pop()[0])
+
+
+def note_alias(weight: ShardedWeight, alias: torch.Tensor) -> None:
+    weight.data_aliases = [each for each in weight.data_aliases if each() is not None]
+    weight.data_aliases.append(weakref.ref(alias))
+
+
+class _DTensorShard(Observer):
+    def __init__(self, edits: ShardEdits, weight: ShardedWeight) -> None:
+        self._edits, self._weight = edits, weight
+
+    def notice(self, operation: Operation, tensor: torch.Tensor, result: Any) -> None:
+        is_shard = tensor is self._weight.parameter
+        if operation.name == "detach" or (operation.name == "data" and not is_shard):
+            note_alias(self._weight, result)
+            self._edits.follow(result, self._weight)
+        elif operation.name in ("requires_grad_", "requires_grad=") and is_shard:
+            self._weight.unit.watch.follow_requires_grad(self._weight)
+        elif operation.name == "data=":
+            pass  # assign_shard tells whether it changed anything
+        elif not self._edits.were_seen and any(tensor is each for each in operation.written):
+            self._edits.were_seen = True

@@ -1,0 +1,60 @@
+"""The class that a tensor has while it is watched. It passes for the tensor's own class."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+
+from ...core.compile import is_tracing, traced
+from .operation import dispatch
+
+
+@traced
+def _torch_function(
+    _cls: type, func: Any, types: tuple[type, ...], args: Any = (), kwargs: Any = None
+) -> Any:
+    if is_tracing():
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **(kwargs or {}))
+    return dispatch(func, types, args, kwargs or {})
+
+
+@traced
+def _dispatching(name: str) -> Any:
+    """For a method that nn.Parameter defines without asking ``__torch_function__``."""
+
+    def method(self: Any, *args: Any) -> Any:
+        def call(tensor: torch.Tensor) -> Any:
+            return getattr(tensor, name)(*args)
+
+        call.__name__ = name
+        return dispatch(call, (), (self,), {})
+
+    return method
+
+
+@functools.cache
+@traced
+def watched_class(plain: Any) -> type:
+    class LookAlike(type(plain)):  # type: ignore[misc]
+        """Optimizers and dynamo choose their path by ``type(p) in (Tensor, Parameter)``."""
+
+        def __eq__(cls, other: object) -> bool:
+            return other is cls or other is plain
+
+        def __hash__(cls) -> int:
+            return hash(plain)
+
+        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+            return plain(*args, **kwargs)
+
+    members = {name: _dispatching(name) for name in ("__reduce_ex__", "__deepcopy__", "__repr__")}
+    members.update(
+        __torch_function__=classmethod(_torch_function),
+        __module__=plain.__module__,
+        __slots__=(),
+        _overrides_plain_class=plain,
+    )
+    return LookAlike(plain.__name__, (plain,), members)

@@ -1,0 +1,132 @@
+"""All that is watched of one unit. See [Note: Watching a kept unit]."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Iterator
+
+import torch
+
+from ...core.tensors import version_of
+from ...core.unit import Unit
+from ...core.weights import ShardedWeight
+from .copies import Copy
+from .observers import WatchedTensors
+from .shards import ShardEdits
+from .write_back import WriteBack
+
+WATCHES: weakref.WeakSet[Watch] = weakref.WeakSet()
+"""Empty in a process that has never kept a unit, which then pays for nothing."""
+
+
+class Watch:
+    """Is ``unit.watch`` from the first time that a pass leaves the unit gathered."""
+
+    def __init__(self, unit: Unit) -> None:
+        self.unit, self.is_on = unit, False
+        self.shard_edits: ShardEdits | None = None
+        """None while the unit is not kept."""
+        self._observers = [Copy(self, WriteBack(weight)) for weight in unit.sharded_weights]
+        self._touched: dict[WriteBack, None] = {}
+        self._copy_versions: list[int] = []
+        self._copies: list[torch.Tensor | None] = []
+        self._watched_copies = WatchedTensors()
+        WATCHES.add(self)
+
+    def resume(self, is_kept: bool) -> None:
+        """Call when a pass, or a summon, is done with the unit."""
+        if self.is_on:
+            self.pause()
+        if not is_kept:
+            self.end()
+        elif self.shard_edits is None:
+            self.shard_edits = ShardEdits(self.unit)
+            if self.shard_edits.may_be_unseen:
+                self._note_copy_versions()
+        copies = [] if self.unit.is_gathered_on_request else self.unit.shown_copies()
+        if list(map(id, copies)) != list(map(id, self._copies)):
+            if copies and is_kept:
+                self._watched_copies.switch_on()  # FSDP1's earlier views are still good
+            pairs = [pair for pair in zip(copies, self._observers) if pair[0] is not None]
+            self._copies, self._watched_copies = copies, WatchedTensors(pairs)  # type: ignore[arg-type]
+        if self.shard_edits is not None:
+            self.unit.call_before_freeing(self.end)
+            self.shard_edits.switch_on()
+        self._watched_copies.switch_on()
+        self.is_on = True
+
+    def pause(self) -> None:
+        """Call before FSDP uses the unit."""
+        self.is_on = False
+        self._watched_copies.switch_off()
+        if self.shard_edits is not None:
+            self.shard_edits.switch_off()
+        self.write_back()
+
+    def end(self) -> None:
+        """Call before the copies are freed. They then stand for their shards."""
+        edits, self.shard_edits = self.shard_edits, None
+        if edits is not None:
+            edits.switch_off()
+            edits.stop_following()
+        with torch._C.DisableTorchFunctionSubclass():
+            while self._touched:
+                self._touched.popitem()[0].reset()
+        self._copy_versions = []
+
+    def write_back(self) -> None:
+        """Catch up with edits of the copies that no torch function showed."""
+        for write_back in self._touched:
+            if write_back.expects_edit:
+                with torch._C.DisableTorchFunctionSubclass():
+                    write_back.write_back()
+
+    def note_edit(self) -> None:
+        if self.shard_edits is not None:
+            self.shard_edits.were_seen = True
+
+    def outdate(self, write_back: WriteBack) -> None:
+        """Call before an edit goes to the shard in place of the copy."""
+        if self.shard_edits is not None:
+            write_back.write_back()
+            write_back.is_outdated, self._touched[write_back] = True, None
+            self.note_edit()
+
+    def expect_unseen_edit(self, write_back: WriteBack) -> None:
+        self._touched[write_back] = None
+        write_back.expect_edit()
+
+    @contextlib.contextmanager
+    def editing_copy(self, write_back: WriteBack) -> Iterator[None]:
+        weight = write_back.weight
+        self.expect_unseen_edit(write_back)
+        write_back.was_edited, version = True, version_of(weight.parameter)
+        yield
+        if weight.shards_can_look_whole:
+            self.note_edit()  # another rank may have made this edit on its shard
+        elif self.shard_edits is not None:
+            self.shard_edits.overlook(weight.parameter, version)  # FSDP1's views share its counter
+
+    def follow_requires_grad(self, weight: ShardedWeight) -> None:
+        """FSDP2 hands the shard's setting to the copy only when it gathers."""
+        for copy, observer in zip(self._copies, self._observers):
+            if observer.weight is weight and copy is not None:
+                with torch._C.DisableTorchFunctionSubclass():
+                    copy.requires_grad_(weight.parameter.requires_grad)
+
+    def _note_copy_versions(self) -> None:
+        self._copy_versions = [weight.copy_version() for weight in self.unit.sharded_weights]
+
+    @torch.no_grad()
+    def copies_differ_from_shards(self) -> bool:
+        """Read the weights. Only this rank's pieces are compared, so the ranks may disagree."""
+        differs = []
+        for observer, version in zip(self._observers, self._copy_versions):
+            weight, in_copy = observer.weight, observer.weight.piece_in_copy()
+            # A forward may edit the copy, as Embedding's max_norm does. That is not the shard.
+            is_as_gathered = weight.copy_version() == version and not observer.write_back.was_edited
+            if in_copy is not None and is_as_gathered and not self.unit.is_gathered_on_request:
+                piece = weight.piece().to(in_copy)
+                differs.append((piece.isclose(in_copy, 0, 0, equal_nan=True).logical_not()).any())
+        return bool(differs) and bool(torch.stack(differs).any())

@@ -1,0 +1,59 @@
+"""Make ``p.data = new`` count where FSDP1 would point the parameter back at its old memory."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.distributed.fsdp._common_utils import HandleTrainingState
+from torch.distributed.fsdp._flat_param import FlatParamHandle
+
+from ..core.tensors import get_data, is_dtensor
+from ..patching.patcher import Function, Patcher
+from .handles import Handle
+
+
+def install(patcher: Patcher) -> None:
+    patcher.wrap(FlatParamHandle, "pre_unshard", _adopt_the_assigned_shard)
+
+
+def _is_other_memory_alike(tensor: torch.Tensor, own: torch.Tensor) -> bool:
+    return tensor.data_ptr() != own.data_ptr() and (tensor.shape, tensor.dtype, tensor.device) == (
+        own.shape,
+        own.dtype,
+        own.device,
+    )
+
+
+def _adopt_the_assigned_shard(original: Function) -> Function:
+    """Stock torch gathers an assigned flat parameter once, and then returns to the old shard."""
+
+    def pre_unshard(self: Handle) -> bool:
+        flat_param = self.flat_param
+        if not self._use_orig_params and _is_other_memory_alike(
+            flat_param, flat_param._local_shard
+        ):
+            flat_param._local_shard = flat_param.data
+        return original(self)
+
+    return pre_unshard
+
+
+@contextlib.contextmanager
+def keeping_assignments(unit: Any, even_if_converted: bool = False) -> Iterator[None]:
+    """Within a summon. A weight that is cast or moved there is usually meant for export only."""
+    params = [getattr(weight.holder, weight.name, None) for weight in unit.weights()]
+    views = [
+        (param, get_data(param))
+        for param in params
+        if isinstance(param, torch.Tensor) and not is_dtensor(param)
+    ]
+    yield
+    # A forward with gradients in between has resharded the unit.
+    if views and unit.fsdp._handle._training_state is HandleTrainingState.SUMMON_FULL_PARAMS:
+        for param, view in views:
+            is_converted = (param.dtype, param.device) != (view.dtype, view.device)
+            if _is_other_memory_alike(param, view) or (even_if_converted and is_converted):
+                view.copy_(get_data(param))

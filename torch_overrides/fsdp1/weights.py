@@ -1,0 +1,105 @@
+"""The ``ShardedWeight`` interface on one weight of a flat parameter."""
+
+from __future__ import annotations
+
+import torch
+
+from ..core.tensors import set_data, version_of
+from ..core.unit import Unit
+from ..core.weights import ShardedWeight
+from .handles import Handle, is_gathered
+
+
+class Fsdp1Weight(ShardedWeight):
+    def __init__(self, unit: Unit, handle: Handle, position: int, offset: int) -> None:
+        """``offset`` is where the weight starts in the unsharded flat parameter."""
+        super().__init__(unit)
+        self._handle, self._flat_param = handle, handle.flat_param
+        self._position, self._offset = position, offset
+        self.shards_can_look_whole = handle._use_orig_params
+
+    @property
+    def parameter(self) -> torch.Tensor:
+        params = self._flat_param._params
+        return self._flat_param if params is None else params[self._position]
+
+    @property
+    def shard(self) -> torch.Tensor | None:
+        return self.parameter if self._handle._use_orig_params else None
+
+    @property
+    def shape(self) -> torch.Size:
+        return self._flat_param._shapes[self._position]
+
+    def _span(self) -> tuple[int, int, int]:
+        """Return where the piece starts in the shard and in the weight, and its length."""
+        info = self._flat_param._shard_param_infos[self._position]
+        if not info.in_shard:
+            return 0, 0, 0
+        return info.offset_in_shard, info.intra_param_start_idx, info.numel_in_shard
+
+    def _strides(self) -> tuple[int, ...]:
+        """Newer releases flatten a channels-last weight in the order of its memory."""
+        strides = getattr(self._flat_param, "_strides", None)
+        is_kept = strides is not None and not self._flat_param._contiguities[self._position]
+        return strides[self._position] if strides and is_kept else ()
+
+    def piece(self) -> torch.Tensor:
+        start, _, length = self._span()
+        return self._flat_param._local_shard.data.narrow(0, start, length)
+
+    def piece_in_copy(self) -> torch.Tensor | None:
+        _, start, length = self._span()
+        if self.is_freed():
+            return None
+        return self._flat_param._full_param_padded.data.narrow(0, self._offset + start, length)
+
+    def cut(self, whole: torch.Tensor) -> torch.Tensor:
+        _, start, length = self._span()
+        if strides := self._strides():
+            laid_out = whole.new_empty_strided(self.shape, strides).copy_(whole)
+            whole = laid_out.as_strided((whole.numel(),), (1,))
+        return whole.reshape(-1).narrow(0, start, length)
+
+    def is_freed(self) -> bool:
+        return not is_gathered(self._handle)
+
+    def copy_version(self) -> int:
+        return version_of(self._flat_param)  # its views share the counter
+
+    def is_sharded_alike(self, tensor: torch.Tensor) -> bool:
+        length = self._span()[2]
+        if self.shard is None or tensor.shape != (length,) or tensor.shape == self.shape:
+            return False
+        # One that broadcasts may be meant for every row, so it must be known to be a shard.
+        broadcasts = length == 1 or self.shape[-1:] == (length,)
+        return not broadcasts or hasattr(tensor, "_fsdp_flattened")
+
+    def as_shard(self, piece: torch.Tensor) -> torch.Tensor:
+        return piece
+
+    @torch.no_grad()
+    def assign_shard(self, value: torch.Tensor) -> None:
+        # Torch copies it into the flat parameter when it next gathers.
+        set_data(self.parameter, self.cut(value) if value.shape == self.shape else value)
+
+    def assign_copy(self, copy: torch.Tensor, value: torch.Tensor) -> None:
+        # The next forward makes new views of the gathered flat parameter, so it goes there.
+        in_flat = self._flat_param._full_param_padded.data.narrow(0, self._offset, value.numel())
+        strides = self._strides()
+        view = in_flat.as_strided(self.shape, strides) if strides else in_flat.view(self.shape)
+        view.copy_(value.detach())
+        is_converted = (value.dtype, value.device) != (view.dtype, view.device)
+        set_data(copy, value if is_converted else view)
+
+
+def sharded_weights(unit: Unit, handle: Handle | None) -> list[ShardedWeight]:
+    weights: list[ShardedWeight] = []
+    if handle is not None:
+        flat_param, offset = handle.flat_param, 0
+        for numel, is_padding in zip(flat_param._numels_with_padding, flat_param._is_padding_mask):
+            if not is_padding:
+                weights.append(Fsdp1Weight(unit, handle, len(weights), offset))
+                weights[-1].register()
+            offset += numel
+    return weights
