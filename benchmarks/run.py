@@ -54,7 +54,7 @@ def step(pairs: int) -> None:
 
 
 def forward_only(pairs: int) -> None:
-    """Time validation, each batch of which checks the kept weights for edits."""
+    """Time validation, around each batch of which the kept weights are watched."""
     for api in APIS:
         for keep in (False, True):
             model, batch = shard(Gpt(), api, keep=keep), tokens()
@@ -62,6 +62,15 @@ def forward_only(pairs: int) -> None:
             result = time_ratio(warmed(action), warmed(action, active=False), 5 * pairs, repeats=2)
             kept = "every unit" if keep else "the root"
             report(f"FSDP{api} forward with {kept} kept gathered", "stock", result)
+
+
+def one_token(pairs: int) -> None:
+    """Time a step of decoding, which does too little work to hide a cost for each weight."""
+    for api in APIS:
+        model = shard(Gpt(blocks=8, width=768), api, keep=True)  # 58 million weights
+        action = torch.no_grad()(functools.partial(model, tokens(1)[:1]))
+        result = time_ratio(warmed(action), warmed(action, active=False), 5 * pairs, repeats=4)
+        report(f"FSDP{api} one-token forward, 58M weights, all kept gathered", "stock", result)
 
 
 def optimizers(pairs: int) -> None:
@@ -208,11 +217,28 @@ def generate(pairs: int) -> None:
 
 BENCHMARKS = {
     each.__name__: each
-    for each in (step, forward_only, optimizers, calls, save, made_root, generate, wrapping)
+    for each in (
+        step,
+        forward_only,
+        one_token,
+        optimizers,
+        calls,
+        save,
+        made_root,
+        generate,
+        wrapping,
+    )
 }
 # Repeated on torch's fake process group, at this world size. One process that never waits is timed
 # more exactly, and its peak does not depend on when gloo's threads free their buffers.
-SIMULATED = {"step": 2, "forward_only": 2, "save": 2, "generate": 2, "wrapping": 1024}
+SIMULATED = {
+    "step": 2,
+    "forward_only": 2,
+    "one_token": 2,
+    "save": 2,
+    "generate": 2,
+    "wrapping": 1024,
+}
 
 
 def run_rank(rank: int, store: str, names: list[str], pairs: int) -> None:

@@ -170,13 +170,13 @@ def explore(
             tree=_nodes(2),
             config=st.one_of(configs),
             style=st.sampled_from(["torch", "torch", "ours", "rootless"]),
-            late=st.booleans(),
+            extras=st.fixed_dictionaries(dict.fromkeys(["late", "head", "adam"], st.booleans())),
             opening=OPENINGS if series else st.just([]),
         )
-        def build(self, tree, config, style, late, opening):
+        def build(self, tree, config, style, extras, opening):
             self.torch_only = torch_calls_only or series or style == "torch"
             rootless = style == "rootless" and not self.torch_only
-            run("build", not rootless, tree=tree, config=config, rootless=rootless, late=late)
+            run("build", not rootless, tree=tree, config=config, rootless=rootless, **extras)
             for action, arguments in opening:
                 run(action, **arguments)
 
@@ -210,11 +210,26 @@ def explore(
             run("step")
             run("infer", part=part, grad=False)
 
-        @rule(part=PART, how=st.sampled_from(["in_place", "data", "foreach"]))
-        def edit_between_forwards(self, part, how):
+        @rule(
+            part=PART,
+            how=st.sampled_from(["in_place", "data", "foreach"]),
+            grad=st.booleans(),
+            only_head=st.booleans(),
+        )
+        def edit_between_forwards(self, part, how, grad, only_head):
+            run("infer", part=part, grad=grad and not series)
+            run("edit", how=how, only_head=only_head)
             run("infer", part=part, grad=False)
-            run("edit", how=how)
+
+        @rule(part=PART)
+        def read_between_forwards(self, part):
             run("infer", part=part, grad=False)
+            run("read_on_one_rank")
+            run("infer", part=part, grad=False)
+
+        @rule()
+        def accumulate_gathered(self):
+            run("accumulate_gathered")
 
         @rule(anew=st.booleans())
         def complete_the_optimizer(self, anew):

@@ -3,6 +3,8 @@
 import contextlib
 import copy
 import functools
+import itertools
+import pickle
 from typing import NamedTuple
 
 import torch
@@ -15,6 +17,7 @@ from torch.distributed.fsdp import BackwardPrefetch, ShardingStrategy, StateDict
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
+from torch.utils.weak import WeakIdKeyDictionary
 
 import torch_overrides
 from harness.case import device
@@ -35,6 +38,7 @@ class Node(nn.Module):
             self.second.weight = self.first.weight
             self.second.bias.requires_grad_(self.first.bias.requires_grad)
         self.register_buffer("gain", torch.rand(WIDTH) + 0.5 if buffered else None)
+        self.head = None
         self.branches = nn.Sequential(*(Node(*child, inherit, frozen) for child in children))
 
     # Outside every unit, nothing else would cast what a unit before it returned.
@@ -43,6 +47,7 @@ class Node(nn.Module):
     def forward(self, x):
         x = x.to(self.first.weight.dtype) if self.casts_input else x
         x = torch.tanh(self.second(self.first(x)))
+        x = x if self.head is None else x + torch.tanh(self.head(x))
         return self.branches(x if self.gain is None else x * self.gain.to(x.dtype))
 
     def score(self, x):
@@ -81,8 +86,12 @@ class Observation(NamedTuple):
     """What an action did on one rank, to compare with stock torch."""
 
     dtypes: list
-    communicated: bool
+    collectives: int
+    meetings: int
+    """The times that it went to the store."""
     gathered: list
+    parameters: list
+    """For each that ``parameters()`` yields: a number for the object, its type, and its shape."""
     is_whole_forward: bool
     """False if it called a method, or a module that is no unit."""
 
@@ -123,14 +132,27 @@ def _shard(top, api, rootless, **options):
 
 
 class Program:
-    def __init__(self, tree, config, rootless, late=False, units_only=False, root_first=False):
+    def __init__(
+        self,
+        tree,
+        config,
+        rootless,
+        late=False,
+        head=False,
+        adam=False,
+        units_only=False,
+        root_first=False,
+    ):
         """With ``late``, the optimizer begins with the first unit's parameters alone.
+
+        With ``head``, the top has a layer of one row, which leaves all ranks but one empty.
 
         With ``units_only``, a part must hold all its own weights. ``root_first`` initialises the
         root straight after wrapping.
         """
         self._units_only, self._root_first = units_only, root_first
-        self._drawn = (tree, config, rootless)
+        self._drawn = (tree, config, rootless, False, head, adam)
+        self._numbers, self._counter = WeakIdKeyDictionary(), itertools.count()
         self.api, self.options = config["api"], _options(**config)
         self.wrappings = 0
 
@@ -138,10 +160,17 @@ class Program:
             *_, buffered, tied, (first, *others) = tree
             children = [(True, *first[1:]), *others]  # at least one unit, under a trainable top
             inherit = config.get("use_orig_params") is False
-            return Node(False, False, buffered, tied, children, inherit).double()
+            top = Node(False, False, buffered, tied, children, inherit)
+            top.head = nn.Linear(WIDTH, 1) if head else None
+            return top.double()
 
         sharder = functools.partial(_shard, rootless=rootless)
         self.twins = Twins(self.api, make, sharder, tolerance=1e-4, **self.options)
+        if adam:
+            # With no memory, since a flat parameter's unused weights get zeros where the twin's get
+            # None. Foreach cannot mix make_root's plain parameters with DTensors.
+            options = {"lr": 0.1, "betas": (0.0, 0.0), "eps": 1.0, "foreach": not rootless}
+            self.twins.make_optimizer = functools.partial(torch.optim.Adam, **options)
         self.twins.renew_optimizers("branches.0" if late else "")
         self._initialise_if_asked()
 
@@ -161,10 +190,15 @@ class Program:
     def observe(self, action, arguments):
         self._dtypes, self._is_whole_forward, before = [], True, collectives_so_far()
         meetings = meetings_of(lambda: action == "build" or getattr(self, action)(**arguments))
-        communicated = meetings > 0 or collectives_so_far() > before
+        collectives = 0 if action == "build" else collectives_so_far() - before
         self.check()
+        parameters = [
+            (self._numbers.setdefault(each, next(self._counter)), type(each).__name__, each.shape)
+            for each in self.twins.model.parameters()
+        ]
+        gathered = gathered_units(self.twins.model)
         return Observation(
-            self._dtypes, communicated, gathered_units(self.twins.model), self._is_whole_forward
+            self._dtypes, collectives, meetings, gathered, parameters, self._is_whole_forward
         )
 
     def check(self):
@@ -242,21 +276,41 @@ class Program:
         self.twins.step()
 
     @torch.no_grad()
-    def edit(self, how):
+    def edit(self, how, only_head=False):
         """Change every weight a little, as an EMA does."""
-        self._end_waiting_forwards()
-        if self._leaves_a_rank_empty():
-            how = "in_place"  # that rank could not see the edit: see "Edits" in docs/limits.md
+        is_flat = self._drawn[1].get("use_orig_params") is False  # then the head has no parameter
+        word = "head." if only_head and self._drawn[4] and not is_flat else ""
         for model in self.twins:
-            params = list(model.parameters())
+            params = [param for name, param in model.named_parameters() if word in name]
             if how == "foreach":
                 for kind in dict.fromkeys(map(type, params)):
                     torch._foreach_mul_([param for param in params if type(param) is kind], 0.875)
             for param in params if how != "foreach" else ():
                 (param.data if how == "data" else param).mul_(0.875)
 
+    def read_on_one_rank(self):
+        """Log the weights and save them, as far as the first rank has them."""
+        for param in self.twins.model.parameters() if dist.get_rank() == 0 else ():
+            local = getattr(param, "_local_tensor", param)
+            local.data.norm().item()
+            assert b"overrides" not in pickle.dumps(local.detach().clone())
+
+    def accumulate_gathered(self):
+        """Two micro-batches, between which as much stays gathered as torch allows."""
+        model = self.twins.model
+        if self._cannot_accumulate() or not self._is_unit(model):
+            return
+        with contextlib.ExitStack() as stack:
+            if self.api == 1:
+                stack.enter_context(model.no_sync())
+            else:
+                for setting in (model.set_requires_gradient_sync, model.set_reshard_after_backward):
+                    setting(False)
+                    stack.callback(setting, True)
+            self.twins.backward()
+        self.twins.backward()
+
     def complete_the_optimizer(self, anew):
-        self._end_waiting_forwards()
         if anew:
             self.twins.renew_optimizers()
         for model, optimizer in zip(self.twins, self.twins.optimizers):
@@ -265,13 +319,8 @@ class Program:
                 optimizer.add_param_group({"params": rest})
 
     def accumulate(self, first, last):
-        config = self._drawn[1]
-        if (
-            config.get("strategy") == "NO_SHARD"
-            and config["mixed_precision"]
-            and config["use_orig_params"]
-        ):
-            return  # stock torch raises here for tied weights, through the root and in any order
+        if self._cannot_accumulate():
+            return
         name = self._name(last)
         if any(param.requires_grad for param in part_of(self.twins.twin, name).parameters()):
             with torch_overrides.no_sync(self.twins.model):
@@ -350,18 +399,14 @@ class Program:
         fresh.twins.twin.load_state_dict(copy.deepcopy(self.twins.twin.state_dict()))
         self.twins = fresh.twins
 
-    def _leaves_a_rank_empty(self):
-        """FSDP2 deals out every weight's rows as ``chunk`` does."""
-        ranks = dist.get_world_size()
-        return self.api == 2 and len(torch.empty(WIDTH).chunk(ranks)) < ranks
-
-    def _end_waiting_forwards(self):
-        """Until its backward, stock's SHARD_GRAD_OP shows views in ``parameters()``."""
+    def _cannot_accumulate(self):
+        """Stock torch raises here for tied weights, through the root and in any order."""
         config = self._drawn[1]
-        if config.get("strategy") == "SHARD_GRAD_OP" and config["use_orig_params"]:
-            for unit in FSDP.fsdp_modules(self.twins.model):
-                if unit._handle is not None and unit._handle._skipped_use_sharded_views:
-                    unit._handle._use_sharded_views()
+        return (
+            config.get("strategy") == "NO_SHARD"
+            and config["mixed_precision"]
+            and config["use_orig_params"]
+        )
 
     def _drop_gradients(self):
         self.complete_the_optimizer(anew=False)

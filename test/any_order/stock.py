@@ -10,6 +10,7 @@ DELIBERATE = {
     "Weights were edited or stepped while a forward had left them gathered": lambda edited, **_: (
         edited
     ),
+    "`generate()` also gathers its module's weights": lambda how, **_: "generate" in how,
     "`summon_full_params` on a layer that is no unit": lambda action, **_: action == "summon",
     "FSDP1 under mixed precision, outside `forward`": lambda config, is_whole_forward, **_: (
         config["api"] == 1 and config["mixed_precision"] and not is_whole_forward
@@ -21,10 +22,14 @@ def worse_than(ours, stock):
     for mine, theirs in zip(ours, stock):
         if mine.dtypes != theirs.dtypes:
             return "changes stock's dtypes"
-        if mine.communicated and not theirs.communicated:
-            return "communicates where stock does not"
+        if mine.collectives > theirs.collectives:
+            return f"issues {mine.collectives} collectives for stock's {theirs.collectives}"
+        if mine.meetings > theirs.meetings:
+            return "goes to the store"
         if any(kept and not held for held, kept in zip(mine.gathered, theirs.gathered)):
             return "frees weights that stock keeps"
+        if mine.parameters != theirs.parameters:
+            return f"shows other parameters:\n{mine.parameters}\n{theirs.parameters}"
     return None
 
 
@@ -64,6 +69,7 @@ class Comparison:
         if worse := worse_than(ours, stock):
             facts = {
                 "action": action,
+                "how": arguments.get("how", ""),
                 "config": self._config,
                 "edited": self._edited,
                 "is_whole_forward": ours[0].is_whole_forward,

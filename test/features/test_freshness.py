@@ -1,13 +1,13 @@
 """An edit counts in the next forward, backward and checkpoint, whatever ran before it."""
 
+import functools
 import itertools
 import os
-from unittest import mock
 
 import torch
 import torch.distributed as dist
+from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
-from torch.distributed.fsdp import ShardingStrategy
 from torch.optim.optimizer import _global_optimizer_post_hooks
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
@@ -17,15 +17,11 @@ from torch.testing._internal.common_utils import (
 
 import torch_overrides
 from harness.case import RankTest, apis, control, fault, needs, standalone
-from harness.models import CONFIGS, WIDTH, Net, low_precision, wide_net
-from harness.recording import collectives_of, meetings_of
-from harness.twins import Twins, through
+from harness.features import FEATURES
+from harness.models import CONFIGS, DEFAULT, KEEP, WIDTH, Net, low_precision, wide_net, wrap
+from harness.recording import collectives_of, meetings_of, operations_of
+from harness.twins import Twins, through, whole
 
-KEEP = {
-    1: {"sharding_strategy": ShardingStrategy.SHARD_GRAD_OP, "use_orig_params": True},
-    2: {"reshard_after_forward": False},
-}
-DEFAULT = {1: {"use_orig_params": True}, 2: {}}
 EDITS = [
     lambda model, _: [param.mul_(0.5) for param in model.parameters()],
     lambda model, _: [param.data.neg_() for param in model.parameters()],
@@ -43,6 +39,12 @@ def edit(twins, how, earlier=(None, None)):
 def one_row_head():
     """FSDP2 gives the first rank all of it."""
     return torch.nn.Linear(WIDTH, 1)
+
+
+def with_one_row_head():
+    net = Net()
+    net.head = one_row_head()
+    return net
 
 
 def kinds(action):
@@ -87,21 +89,33 @@ class TestEdits(RankTest):
             twins.assert_same()
 
     @parametrize("api", apis())
-    def test_of_one_ranks_shard_only(self, api):
-        for forward, use in itertools.product(
-            ("infer", "losses"), ("infer", "assert_same_state", "train")
-        ):
-            twins = Twins(api, **DEFAULT[api])
-            shard = twins.model.head.weight.data
-            getattr(twins, forward)()
-            twins.twin.head.weight.data[0, 0] = 3
-            if self.rank == 0:
-                (shard.to_local() if api == 2 else shard).view(-1)[0] = 3
-            getattr(twins, use)()
+    def test_that_changes_one_ranks_shard_only(self, api):
+        def listed(model):
+            return [param for name, param in model.named_parameters() if "head.bias" in name]
+
+        edits = [
+            lambda model, _: listed(model)[0].add_(1),
+            lambda model, _: listed(model)[0].data.add_(1),
+            lambda model, _: torch._foreach_add_(listed(model), 1),
+            lambda _, earlier: earlier[0].data.add_(1),
+            lambda _, earlier: earlier[1].add_(1),
+            lambda _, earlier: torch._foreach_add_(earlier[:1], 1),
+            lambda _, earlier: torch._foreach_add_(earlier[1:], 1),
+            lambda _, earlier: torch._foreach_add_([earlier[0].detach()], 1),
+        ]
+        for config, forward in itertools.product((DEFAULT, KEEP), ("infer", "losses")):
+            twins = Twins(api, with_one_row_head, **config[api])
+            earlier = [[*listed(model), listed(model)[0].data] for model in twins]
+            twins.renew_optimizers()
+            for how in edits:
+                getattr(twins, forward)()
+                edit(twins, how, earlier)
+                twins.infer()
+            twins.train()
 
     @standalone
     @parametrize("api", apis())
-    def test_a_rank_that_alone_sees_it_where_the_others_stay_local_says_so(self, api):
+    def test_a_rank_that_edits_alone_says_so(self, api):
         twins = Twins(api, **KEEP[api])
         shard = twins.model.head.weight.data
         twins.infer()
@@ -111,24 +125,24 @@ class TestEdits(RankTest):
             with self.assertRaisesRegex(RuntimeError, "After an edit.* of Net .* rank 1 did not"):
                 twins.infer()
 
-    @standalone
-    @needs("fsdp2")
-    def test_a_rank_that_holds_no_row_of_a_kept_head(self):
-        for unseen in (EDITS[1], EDITS[3]):
-            twins = Twins(2, one_row_head, **KEEP[2])
+    @parametrize("api", apis())
+    def test_that_no_version_counter_shows(self, api):
+        def local(tensor):
+            return getattr(tensor, "_local_tensor", tensor)
+
+        twins = Twins(api, **KEEP[api])
+        held = [[local(param.detach()) for param in model.parameters()] for model in twins]
+        for _ in range(2):
             twins.infer()
-            edit(twins, unseen)
-            x = twins.batches()[0]
-            if self.rank == 0:
-                with (
-                    mock.patch.dict(os.environ, TORCH_OVERRIDES_TIMEOUT="0.5"),
-                    self.assertRaisesRegex(RuntimeError, "rank 1 did not.* Edit each parameter"),
-                ):
-                    twins.model(x)
-            dist.barrier()
-            edit(twins, EDITS[0])
-            twins.infer()
-            twins.train()
+            edit(twins, EDITS[2], held)
+        del held
+        twins.infer()
+        own_group = [dist.new_group([rank]) for rank in range(self.world_size)][self.rank]
+        for param in itertools.chain(*(model.parameters() for model in twins)):
+            alias = param.data
+            dist.all_gather_into_tensor(alias, alias * 2, own_group)
+        twins.infer()
+        twins.train()
 
     @parametrize("api", apis())
     def test_below_the_precision_of_the_copy(self, api):
@@ -201,15 +215,47 @@ class TestEdits(RankTest):
             twins.step()
             twins.infer()
 
-    @standalone
     @needs("fsdp2")
-    def test_both_kinds_of_edit_to_one_weight_warn(self):
+    def test_of_the_copy_and_of_the_shard_count_in_their_order(self):
         twins = Twins(2)
-        twins.infer()
-        twins.model.head.weight.data.add_(1)
-        edit(twins, EDITS[0])
-        with self.assertWarnsRegex(UserWarning, "a weight of Net was edited both"):
+        earlier = [list(model.parameters()) for model in twins]
+        for order in ((EDITS[0], EDITS[2]), (EDITS[2], EDITS[0], EDITS[2], EDITS[1])):
             twins.infer()
+            for how in order:
+                edit(twins, how, earlier)
+            twins.infer()
+
+    @parametrize("api", apis())
+    def test_a_fused_step_after_validation(self, api):
+        twins = Twins(api, **KEEP[api])
+        fused = {"fused": True} if FEATURES["fused_optimizers"] else {"foreach": True}
+        twins.make_optimizer = functools.partial(torch.optim.Adam, lr=0.1, eps=1.0, **fused)
+        twins.renew_optimizers()
+        for _ in range(2):
+            twins.backward()
+            twins.infer()
+            twins.step()
+            twins.infer()
+
+    @parametrize("api", apis())
+    def test_an_optimizer_that_is_built_after_a_forward(self, api):
+        for forward in ("infer", "losses"):
+            twins = Twins(api, **KEEP[api])
+            getattr(twins, forward)()
+            twins.renew_optimizers()
+            twins.train()
+
+    @needs("fsdp2")
+    def test_clearing_and_clipping_gradients_after_validation(self):
+        twins = Twins(2)
+        twins.backward()
+        twins.infer()
+        norms = [nn.utils.clip_grad_norm_(model.parameters(), 0.01) for model in twins]
+        twins.assert_same()
+        self.assertEqual(whole(norms[0]), norms[1])
+        for model in twins:
+            model.zero_grad()
+        twins.assert_same()
 
     @fault("Inference tensors|inference tensor")
     @needs("fsdp2")
@@ -220,15 +266,55 @@ class TestEdits(RankTest):
                 call(twins.model, twins.batches()[0])
             twins.train()
 
-    @fault("Tensor")
     @needs("fsdp2")
-    def test_parameters_shows_the_shards_between_passes(self):
-        twins = Twins(2, **KEEP[2])
-        shards = list(map(id, twins.model.parameters()))
-        for forward in (twins.infer, twins.losses):
-            forward()
-            self.assertTrue(list(map(id, twins.model.parameters())) == shards, "a whole Tensor")
-            self.assertEqual(twins.model.head.weight, twins.twin.head.weight)
+    def test_resharding_to_a_smaller_mesh_or_along_another_dimension(self):
+        from torch.distributed.tensor import Shard
+
+        def make():
+            return nn.Sequential(nn.Linear(WIDTH, 4), nn.Linear(4, 6))
+
+        def by_columns(param):
+            return Shard(1) if param.shape == (6, 4) else None
+
+        for options in ({"reshard_after_forward": 1}, {"shard_placement_fn": by_columns}):
+            twins = Twins(2, make, wrap, **options)
+            for how in (EDITS[0], EDITS[1], EDITS[3]):
+                twins.infer()
+                edit(twins, how)
+                twins.infer()
+                twins.assert_same_state()
+
+
+@instantiate_parametrized_tests
+class TestWeightsAsTensors(RankTest):
+    @staticmethod
+    def project(features):
+        def call(model, x):
+            with torch.no_grad():
+                hidden = features(model, x)
+            return nn.functional.linear(hidden, model.head.weight, model.head.bias)
+
+        return call
+
+    @needs("fsdp2")
+    def test_the_head_learns_from_an_inner_calls_features(self):
+        Twins(2).train(self.project(through("branch.1")))
+
+    @needs("fsdp2")
+    def test_the_head_learns_from_a_forwards_features(self):
+        twins = Twins(2)
+        twins.renew_optimizers()
+        for _ in range(2):
+            twins.backward(self.project(through()))
+            twins.step()
+            twins.assert_same()
+
+    @standalone
+    def test_a_flat_parameters_view_is_never_silently_left_out(self):
+        twins = Twins(1)
+        with self.assertRaisesRegex(RuntimeError, "size of tensor"):
+            twins.backward(self.project(through("branch.1")))
+            twins.step()
 
 
 @instantiate_parametrized_tests
@@ -247,6 +333,25 @@ class TestWhatItCosts(RankTest):
         torch_overrides.revert()
         stock = [run(config) for config in (KEEP[api], DEFAULT[api])]
         self.assertEqual(ours, stock)
+
+    @standalone
+    @parametrize("api", apis())
+    def test_forwards_add_no_tensor_operation_and_no_meeting(self, api):
+        def run(config):
+            twins = Twins(api, **config)
+            twins.train()
+            x = twins.batches()[0]
+            with torch.no_grad():
+                twins.model(x), twins.model(x)
+                for param in twins.model.parameters():
+                    param.detach().sum()
+                self.assertEqual(meetings_of(lambda: twins.model(x)), 0)
+                return operations_of(lambda: twins.model(x))
+
+        configs = (KEEP[api], DEFAULT[api], {})
+        ours = list(map(run, configs))
+        torch_overrides.revert()
+        self.assertEqual(ours, list(map(run, configs)))
 
     @control
     @needs("fsdp2")

@@ -2,6 +2,7 @@
 
 import inspect
 
+import torch
 import torch.distributed as dist
 from torch.distributed import fsdp
 
@@ -36,6 +37,7 @@ FEATURES = {
     # Older harnesses move their models to CUDA unconditionally.
     "parity_on_cpu": 'DEVICE_TYPE = "cpu"' in inspect.getsource(common_fsdp)
     or DEVICE_TYPE == "cuda",
+    "fused_optimizers": hasattr(torch, "_fused_adagrad_") or DEVICE_TYPE == "cuda",
     # Dynamo compiles nothing under a dispatch mode, which the stream checker is.
     "compile": not CHECKS_STREAMS,
     "simulated_streams": DEVICE_TYPE == "cpu",

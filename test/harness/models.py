@@ -76,6 +76,12 @@ if IS_QUICK:  # each strategy once; the tests that name no options cover FULL_SH
     FSDP1_CONFIGS = [FSDP1_CONFIGS[at] for at in (1, 2, 5)]
 FSDP2_CONFIGS = [{}, {"reshard_after_forward": False}]
 CONFIGS = {1: FSDP1_CONFIGS, 2: FSDP2_CONFIGS}
+# After a forward, these leave the root gathered, and every unit.
+DEFAULT = {1: {"use_orig_params": True}, 2: {}}
+KEEP = {
+    1: {"sharding_strategy": ShardingStrategy.SHARD_GRAD_OP, "use_orig_params": True},
+    2: {"reshard_after_forward": False},
+}
 
 
 def part_of(model, name):

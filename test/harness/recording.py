@@ -35,6 +35,20 @@ def collectives_of(action):
     return recorder.log
 
 
+def operations_of(action):
+    """Name each tensor operation of ``action``, in order."""
+    names = []
+
+    class Operations(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            names.append(str(func))
+            return func(*args, **(kwargs or {}))
+
+    with Operations():
+        action()
+    return names
+
+
 def collectives_so_far():
     """The default group's own count, which unlike ``Collectives`` slows nothing down."""
     return dist.group.WORLD._get_sequence_number_for_group()

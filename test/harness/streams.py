@@ -111,6 +111,9 @@ class Checker(TorchDispatchMode):
         name = func._schema.name
         if func.is_view or name.endswith(("_unsafe_view", "::set_", "::detach")):
             return result
+        if "::_foreach_" in name and name.endswith("_"):
+            for tensor in args[0]:  # the CPU's kernels leave this out under a dispatch mode
+                torch.autograd.graph.increment_version(tensor)
         stream = torch.cpu.current_stream()
         self._ticks[stream] += 1
         stream.clock[stream] = self._ticks[stream]

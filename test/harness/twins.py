@@ -5,6 +5,7 @@ would touch the root, and so change the very order under test.
 """
 
 import copy
+import functools
 import itertools
 
 import torch
@@ -71,7 +72,10 @@ def from_every_rank(value):
 class Twins:
     def __init__(self, api=1, net=Net, sharder=shard, tolerance=1e-5, momentum=0.0, **options):
         torch.manual_seed(0)
-        self.api, self.tolerance, self.momentum = api, tolerance, momentum
+        self.api, self.tolerance = api, tolerance
+        self.make_optimizer = functools.partial(
+            torch.optim.SGD, lr=0.1, momentum=momentum, foreach=False
+        )
         self.twin = net().to(device())
         self.plain = copy.deepcopy(self.twin)
         self._twin_of = dict(zip(self.plain.modules(), self.twin.modules()))
@@ -90,12 +94,7 @@ class Twins:
         return self._optimizers
 
     def renew_optimizers(self, name=""):
-        self._optimizers = [
-            torch.optim.SGD(
-                part_of(each, name).parameters(), lr=0.1, momentum=self.momentum, foreach=False
-            )
-            for each in self
-        ]
+        self._optimizers = [self.make_optimizer(part_of(each, name).parameters()) for each in self]
 
     def extend(self, outer, extra):
         """Put both models inside ``outer(model, extra)``."""

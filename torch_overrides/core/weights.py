@@ -61,7 +61,7 @@ class ShardedWeight(abc.ABC):
 
     @abc.abstractmethod
     def copy_version(self) -> int:
-        """Return the version counter of the copy, which a forward that edits it raises."""
+        """Return a count that starts at 0, and rises when a forward edits the copy in place."""
 
     @abc.abstractmethod
     def is_sharded_alike(self, tensor: torch.Tensor) -> bool:

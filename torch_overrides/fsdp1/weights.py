@@ -16,6 +16,7 @@ class Fsdp1Weight(ShardedWeight):
         super().__init__(unit)
         self._handle, self._flat_param = handle, handle.flat_param
         self._position, self._offset = position, offset
+        self._first_version = version_of(self._flat_param)
         self.shards_can_look_whole = handle._use_orig_params
 
     @property
@@ -65,7 +66,9 @@ class Fsdp1Weight(ShardedWeight):
         return not is_gathered(self._handle)
 
     def copy_version(self) -> int:
-        return version_of(self._flat_param)  # its views share the counter
+        # Views share their flat parameter's counter, unless that counts the optimizer's steps.
+        version = version_of(self._flat_param) - self._first_version
+        return version if self._handle._use_orig_params else 0
 
     def is_sharded_alike(self, tensor: torch.Tensor) -> bool:
         length = self._span()[2]

@@ -33,7 +33,9 @@ _ARITHMETIC = frozenset(
     ]
 )
 _KEEP_THE_VALUES = frozenset(["requires_grad_", "share_memory_", "detach_", "rename_"])
-_READ_THE_CLASS = frozenset(["__reduce_ex__", "__deepcopy__", "__repr__", "__format__"])
+_READ_THE_CLASS = frozenset(
+    ["__reduce_ex__", "__deepcopy__", "__repr__", "__format__", "Parameter"]
+)
 _OPERATOR_NAMES = {"__idiv__": "div_", "__itruediv__": "div_", "__rsub__": "rsub"}
 
 

@@ -41,13 +41,11 @@ class Freshness:
                     unit.watch.resume(is_kept=unit in kept)
 
     def refresh(self, units: list[Unit], purpose: str) -> None:
-        watched = [unit for unit in units if unit.watch and unit.watch.shard_edits]
-        if not watched:
-            return
-        kept = _kept(watched)
-        for unit in set(watched).difference(kept):
-            unit.watch.end()  # a library has freed it
+        watched = [unit for unit in units if unit.watch is not None]
+        kept = _kept([unit for unit in watched if unit.watch.shard_edits is not None])
         with torch._C.DisableTorchFunctionSubclass():
+            for unit in set(watched).difference(kept):
+                unit.watch.before_gathering()
             if not any(_is_stale(unit.watch) for unit in kept):
                 return
         layouts = [layout for unit in kept for layout in unit.layouts()]
@@ -56,7 +54,7 @@ class Freshness:
         meet(groups, layouts[0].device, topic, caller, "stale_weights", advice=_IF_UNSEEN)
         # All of them: where values had to be compared, the ranks may have found different ones.
         for unit in kept:
-            unit.watch.end()
+            unit.watch.before_gathering()
             unit.release()
 
 

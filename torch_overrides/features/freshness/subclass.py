@@ -44,8 +44,8 @@ def watched_class(plain: Any) -> type:
         def __eq__(cls, other: object) -> bool:
             return other is cls or other is plain
 
-        def __hash__(cls) -> int:
-            return hash(plain)
+        # In a dict it stays apart, or grouping by `type(p) is key` would leave tensors out.
+        __hash__ = type.__hash__
 
         def __call__(cls, *args: Any, **kwargs: Any) -> Any:
             return plain(*args, **kwargs)

@@ -29,7 +29,8 @@ class Watch:
         """None while the unit is not kept."""
         self._observers = [Copy(self, WriteBack(weight)) for weight in unit.sharded_weights]
         self._touched: dict[WriteBack, None] = {}
-        self._copy_versions: list[int] = []
+        self._copy_versions = [0] * len(self._observers)
+        """Those of the copies before the pass that gathered them."""
         self._copies: list[torch.Tensor | None] = []
         self._watched_copies = WatchedTensors()
         WATCHES.add(self)
@@ -42,8 +43,6 @@ class Watch:
             self.end()
         elif self.shard_edits is None:
             self.shard_edits = ShardEdits(self.unit)
-            if self.shard_edits.may_be_unseen:
-                self._note_copy_versions()
         copies = [] if self.unit.is_gathered_on_request else self.unit.shown_copies()
         if list(map(id, copies)) != list(map(id, self._copies)):
             if copies and is_kept:
@@ -73,7 +72,6 @@ class Watch:
         with torch._C.DisableTorchFunctionSubclass():
             while self._touched:
                 self._touched.popitem()[0].reset()
-        self._copy_versions = []
 
     def write_back(self) -> None:
         """Catch up with edits of the copies that no torch function showed."""
@@ -115,7 +113,8 @@ class Watch:
                 with torch._C.DisableTorchFunctionSubclass():
                     copy.requires_grad_(weight.parameter.requires_grad)
 
-    def _note_copy_versions(self) -> None:
+    def before_gathering(self) -> None:
+        self.end()  # also if a library has freed the copies, unannounced
         self._copy_versions = [weight.copy_version() for weight in self.unit.sharded_weights]
 
     @torch.no_grad()

@@ -1,0 +1,207 @@
+"""EMA updates and assignments to ``.data``, in the spellings that training code uses."""
+
+import itertools
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+from torch.testing._internal.common_utils import (
+    instantiate_parametrized_tests,
+    parametrize,
+    run_tests,
+)
+
+from harness.case import RankTest, apis, control, device, fault, needs, standalone
+from harness.models import DEFAULT, KEEP, WIDTH, low_precision, wide_net
+from harness.recording import collectives_so_far
+from harness.twins import Twins
+
+RATE = 0.25
+
+
+def each_pair(update):
+    return lambda averages, weights: list(map(update, averages, weights))
+
+
+def assign(average, weight):
+    average.data = average.data * (1 - RATE) + weight.data * RATE
+
+
+UPDATES = [
+    each_pair(lambda average, weight: average.lerp_(weight, RATE)),
+    each_pair(lambda average, weight: average.mul_(1 - RATE).add_(weight, alpha=RATE)),
+    each_pair(lambda average, weight: average.data.mul_(1 - RATE).add_(RATE * weight.data)),
+    each_pair(lambda average, weight: average.sub_(RATE * (average - weight))),
+    each_pair(lambda average, weight: average.copy_((1 - RATE) * average + RATE * weight)),
+    lambda averages, weights: torch._foreach_lerp_(averages, weights, RATE),
+    each_pair(assign),
+]
+
+
+def student_of(api, config):
+    """Its weights differ from those of a new pair of twins, and it keeps none gathered."""
+    student = Twins(api, wide_net(api), **config)
+    student.train(steps=1)
+    return student
+
+
+@torch.no_grad()
+def follow(teacher, student, update):
+    for average, model in zip(teacher, student):
+        update(list(average.parameters()), list(model.parameters()))
+
+
+def assert_in_full_precision(twins):
+    tolerance, twins.tolerance = twins.tolerance, 1e-12
+    twins.assert_same(gradients=False)
+    twins.tolerance = tolerance
+
+
+@instantiate_parametrized_tests
+class TestAveraging(RankTest):
+    @parametrize("api", apis())
+    def test_a_teacher_follows_its_student(self, api):
+        for config in (DEFAULT[api], KEEP[api]):
+            teacher, student = Twins(api, wide_net(api), **config), student_of(api, config)
+            for update in UPDATES:
+                teacher.infer()
+                before = collectives_so_far()
+                follow(teacher, student, update)
+                self.assertEqual(collectives_so_far(), before)
+            teacher.infer()
+            teacher.train()
+
+    @fault("must match the size|differs from the twin's|mixed torch.Tensor")
+    @parametrize("api", apis())
+    def test_a_teacher_that_runs_with_gradients(self, api):
+        teacher, student = Twins(api, wide_net(api), **KEEP[api]), student_of(api, KEEP[api])
+        for update in UPDATES:
+            outputs = teacher.losses()
+            follow(teacher, student, update)
+            teacher.infer()
+        del outputs
+
+    @needs("fsdp2")
+    @parametrize("student_is_kept", [False, True])
+    def test_under_mixed_precision_the_shards_keep_every_digit(self, student_is_kept):
+        config = {**KEEP[2], **low_precision(2, torch.float32)}
+        teacher, student = (Twins(2, wide_net(2), **config) for _ in range(2))
+        follow(student, student, each_pair(lambda weight, _: weight.mul_(1.7)))
+        for update in UPDATES:
+            teacher.infer()
+            if student_is_kept:
+                student.infer()
+            follow(teacher, student, update)
+            assert_in_full_precision(teacher)
+        teacher.infer()
+
+    @needs("fsdp2")
+    def test_shadows_that_are_cloned_after_a_validation(self):
+        updates = UPDATES[:-1]  # torch drops what is assigned to a DTensor that is no shard
+        for config, update in itertools.product(({}, low_precision(2, torch.float32)), updates):
+            twins = Twins(2, wide_net(2), **config)
+            twins.infer()
+            shadows = [[param.clone().detach() for param in each.parameters()] for each in twins]
+            twins.train(steps=1)
+            with torch.no_grad():
+                for shadow, model in zip(shadows, twins):
+                    for pair in zip(shadow, model.parameters()):
+                        update(*([each] for each in pair))
+                        pair[1].copy_(pair[0])
+            twins.infer()
+
+    @fault("storage|differs from the twin's")
+    @needs("fsdp2")
+    def test_parameters_that_were_listed_after_a_validation(self):
+        twins = Twins(2)
+        twins.infer()
+        listed = [list(model.parameters()) for model in twins]
+        twins.train(steps=1)
+        with torch.no_grad():
+            for param in itertools.chain(*listed):
+                param.mul_(0.5)
+        twins.infer()
+
+
+@instantiate_parametrized_tests
+class TestAssigningData(RankTest):
+    @parametrize("api", apis())
+    def test_to_shards(self, api):
+        for config in ({}, low_precision(api, torch.float32)):
+            twins = Twins(api, wide_net(api), **config)
+            for before in (twins.assert_same, twins.train, twins.infer):
+                before()
+                for param in itertools.chain(*(model.parameters() for model in twins)):
+                    param.data = param.data * 0.5
+                twins.infer()
+            twins.train()
+
+    @parametrize("api", apis())
+    def test_to_shards_and_back(self, api):
+        twins = Twins(api)
+        twins.train()
+        params = list(itertools.chain(*(model.parameters() for model in twins)))
+        backups = [param.data for param in params]
+        for param in params:
+            param.data = param.data * 0.5
+        twins.infer()
+        twins.infer()
+        for param, backup in zip(params, backups):
+            param.data = backup
+        twins.train()
+
+    @needs("fsdp2")
+    def test_a_whole_tensor_to_a_shard(self):
+        twins = Twins(2)
+        twins.train()
+        for model in twins:
+            vector = torch.arange(WIDTH * (WIDTH + 1.0), device=device()) / 30
+            nn.utils.vector_to_parameters(vector, model.head.parameters())
+        twins.train()
+
+    @standalone
+    @needs("fsdp2")
+    def test_another_shape_or_dtype_is_refused(self):
+        twins = Twins(2)
+        weight = twins.model.head.weight
+        for value in (weight.data.double(), torch.ones(2, WIDTH, device=device())):
+            with self.assertRaisesRegex(RuntimeError, "Net.head.weight.data.* before fully_shard"):
+                weight.data = value
+        twins.train()
+
+    @parametrize("use_orig_params", [False, True])
+    def test_in_a_summon(self, use_orig_params):
+        twins = Twins(use_orig_params=use_orig_params)
+        with FSDP.summon_full_params(twins.model):
+            for model in twins:
+                model.head.weight.data = model.head.weight.data * 2
+        twins.train()
+
+    @control
+    def test_a_conversion_in_a_summon_is_still_dropped(self):
+        twins = Twins()
+        with FSDP.summon_full_params(twins.model):
+            twins.model.head.weight.data = twins.model.head.weight.data.bfloat16()
+        twins.train()
+
+    @parametrize("api", apis())
+    def test_to_a_copy_and_back(self, api):
+        for config in ({}, low_precision(api, torch.float32)):
+            twins = Twins(api, wide_net(api), **config)
+            twins.infer()
+            backups = [model.head.weight.data for model in twins]
+            for model in twins:
+                model.head.weight.data = torch.ones_like(model.head.weight.data)
+            twins.infer()
+            twins.assert_same()
+            if api == 2:
+                twins.model.reshard()
+            for model, backup in zip(twins, backups):
+                model.head.weight.data = backup
+            twins.infer()
+            assert_in_full_precision(twins)
+            twins.train()
+
+
+if __name__ == "__main__":
+    run_tests()
