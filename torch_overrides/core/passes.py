@@ -117,7 +117,7 @@ class Watcher(Protocol):
 WATCHERS: list[Watcher] = []
 
 
-def pause_watching(units: list[Unit], refresh_for: str | None = None) -> None:
+def pause_watching(units: list[Any], refresh_for: str | None = None) -> None:
     """Call before FSDP uses ``units``, and ``resume_watching`` after, even if this raises."""
     for watcher in WATCHERS:
         watcher.pause(units)

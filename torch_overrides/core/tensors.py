@@ -13,6 +13,7 @@ from torch.distributed.utils import _to_kwargs
 # torch's own accessors of ``tensor.data``, which features/freshness does not see.
 get_data: Callable[[torch.Tensor], torch.Tensor] = torch.Tensor.data.__get__  # type: ignore[attr-defined]
 set_data: Callable[[torch.Tensor, torch.Tensor], None] = torch.Tensor.data.__set__  # type: ignore[attr-defined]
+is_alias_of: Callable[[torch.Tensor, torch.Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
 def in_backward() -> bool:
@@ -112,7 +113,7 @@ def local(tensor: Any) -> torch.Tensor:
 def shares_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
     first, second = local(first), local(second)
     has_storage = torch._C._has_storage  # sparse tensors and functorch's have none
-    return has_storage(first) and has_storage(second) and torch._C._is_alias_of(first, second)
+    return has_storage(first) and has_storage(second) and is_alias_of(first, second)
 
 
 def is_sharded_tensor(value: Any) -> bool:

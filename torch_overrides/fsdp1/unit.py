@@ -20,6 +20,7 @@ from ..core.tensors import (
     expects_backward,
     get_data,
     in_backward,
+    is_alias_of,
     is_dtensor,
     set_data,
     shares_memory,
@@ -315,9 +316,9 @@ class Fsdp1Unit(Unit):
             info.module.__dict__.get(info.param_name) for info in flat_param._param_infos
         ]
         # The user may have put a tensor of their own in a view's place.
-        copy, is_alias = flat_param._full_param_padded, torch._C._is_alias_of
+        copy = flat_param._full_param_padded
         return [
-            each if isinstance(each, torch.Tensor) and is_alias(each, copy) else None
+            each if isinstance(each, torch.Tensor) and is_alias_of(each, copy) else None
             for each in views
         ]
 
@@ -326,9 +327,9 @@ class Fsdp1Unit(Unit):
 
     def has_aliased_shards(self) -> bool:
         flat_param = self.fsdp._handle.flat_param
-        shard, is_alias = flat_param._local_shard, torch._C._is_alias_of
+        shard = flat_param._local_shard
         own = (shard, flat_param, *self.parameters(), *(flat_param._shared_params or ()))
-        return count_holders(shard) > len({id(each) for each in own if is_alias(each, shard)})
+        return count_holders(shard) > len({id(each) for each in own if is_alias_of(each, shard)})
 
     def has_gradients_elsewhere_only(self) -> bool:
         trainable = [param for param in self.parameters() if param.requires_grad]

@@ -104,7 +104,12 @@ class Patcher:
         if name in vars(owner):
             raise Misfit(f"{owner.__name__}.{name} is no longer inherited")
         setattr(owner, name, value)
-        self.on_revert(lambda: vars(owner).get(name) is value and delattr(owner, name))
+
+        def remove() -> None:
+            if vars(owner).get(name) is value:
+                delattr(owner, name)
+
+        self.on_revert(remove)
         self.symbols.append(f"{owner.__name__}.{name}")
 
     def __contains__(self, undo: Callable[[], object]) -> bool:

@@ -18,7 +18,7 @@ import torch
 from ...core.tensors import is_dtensor, local, set_data, shares_memory, tensors_in
 from ...core.weights import ShardedWeight
 from .observers import watch
-from .operation import Observer, Operation, plain_class
+from .operation import OBSERVER, Observer, Operation, plain_class
 from .write_back import WriteBack
 
 if TYPE_CHECKING:
@@ -196,8 +196,9 @@ class Copy(CopyAlias):
     @torch.no_grad()
     def _give_aliases_their_own_memory(self) -> None:
         """After ``backup = w.data; w.data = other``, FSDP must not overwrite or free the backup."""
-        for alias in (each() for each in self.write_back.aliases):
-            observer = getattr(alias, "_overrides_observer", None)
+        aliases: list[Any] = [each() for each in self.write_back.aliases]
+        for alias in aliases:
+            observer = getattr(alias, OBSERVER, None)
             if type(observer) is CopyAlias and not is_dtensor(alias):
                 set_data(alias, alias.clone())
                 watch(alias, Computed(self.weight, self.weight.piece().clone()))
