@@ -44,6 +44,11 @@ class ShardedWeight(abc.ABC):
     def shape(self) -> torch.Size:
         """Of the whole weight."""
 
+    @property
+    @abc.abstractmethod
+    def span(self) -> tuple[object, ...]:
+        """Equal for two weights if this rank holds the same elements of both."""
+
     @abc.abstractmethod
     def piece(self) -> torch.Tensor:
         """Return the piece in full precision. Writing to it changes no version counter."""

@@ -10,13 +10,16 @@ import torch
 from torch.distributed.fsdp._common_utils import HandleTrainingState
 from torch.distributed.fsdp._flat_param import FlatParamHandle
 
-from ..core.tensors import get_data, is_dtensor
+from ..core.tensors import get_data, is_dtensor, set_data, shares_memory
+from ..core.weights import weight_of
 from ..patching.patcher import Function, Patcher
 from .handles import Handle
 
 
 def install(patcher: Patcher) -> None:
     patcher.wrap(FlatParamHandle, "pre_unshard", _adopt_the_assigned_shard)
+    takes = ["self", "src_tensor", "dst_tensor", "tensor_index"]
+    patcher.wrap(FlatParamHandle, "_writeback_tensor", _spare_the_backups, takes=takes)
 
 
 def _is_other_memory_alike(tensor: torch.Tensor, own: torch.Tensor) -> bool:
@@ -39,6 +42,21 @@ def _adopt_the_assigned_shard(original: Function) -> Function:
         return original(self)
 
     return pre_unshard
+
+
+def _spare_the_backups(original: Function) -> Function:
+    """After ``backup = p.data; p.data = new``, stock torch copies ``new`` over the backup."""
+
+    def _writeback_tensor(
+        self: Handle, src_tensor: Any, dst_tensor: Any, tensor_index: int, *args: Any, **kwargs: Any
+    ) -> None:
+        weight = weight_of(self.flat_param._params[tensor_index])
+        for alias in [each() for each in weight.data_aliases] if weight else ():
+            if alias is not None and shares_memory(alias, dst_tensor):
+                set_data(alias, alias.clone())
+        original(self, src_tensor, dst_tensor, tensor_index, *args, **kwargs)
+
+    return _writeback_tensor
 
 
 @contextlib.contextmanager

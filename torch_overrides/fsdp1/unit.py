@@ -163,7 +163,8 @@ class Fsdp1Unit(Unit):
             return True
         if isinstance(current, nn.Parameter):
             return hasattr(current, "_fsdp_flattened")
-        return current._base is self.fsdp._handle.flat_param or not current.untyped_storage().size()
+        is_freed = torch._C._has_storage(current) and not current.untyped_storage().size()
+        return is_freed or current._base is self.fsdp._handle.flat_param
 
     def is_in_forward(self) -> bool:
         handle = self.fsdp._handle  # None while inference runs inside a summon

@@ -17,7 +17,7 @@ class Fsdp1Weight(ShardedWeight):
         self._handle, self._flat_param = handle, handle.flat_param
         self._position, self._offset = position, offset
         self._first_version = version_of(self._flat_param)
-        self.shards_can_look_whole = handle._use_orig_params
+        self.shards_can_look_whole = handle._use_orig_params and len(self.shape) == 1
 
     @property
     def parameter(self) -> torch.Tensor:
@@ -32,7 +32,11 @@ class Fsdp1Weight(ShardedWeight):
     def shape(self) -> torch.Size:
         return self._flat_param._shapes[self._position]
 
-    def _span(self) -> tuple[int, int, int]:
+    @property
+    def span(self) -> tuple[object, ...]:
+        return self.shape, self._strides(), self._bounds()[1:]
+
+    def _bounds(self) -> tuple[int, int, int]:
         """Return where the piece starts in the shard and in the weight, and its length."""
         info = self._flat_param._shard_param_infos[self._position]
         if not info.in_shard:
@@ -46,17 +50,17 @@ class Fsdp1Weight(ShardedWeight):
         return strides[self._position] if strides and is_kept else ()
 
     def piece(self) -> torch.Tensor:
-        start, _, length = self._span()
+        start, _, length = self._bounds()
         return self._flat_param._local_shard.data.narrow(0, start, length)
 
     def piece_in_copy(self) -> torch.Tensor | None:
-        _, start, length = self._span()
+        _, start, length = self._bounds()
         if self.is_freed():
             return None
         return self._flat_param._full_param_padded.data.narrow(0, self._offset + start, length)
 
     def cut(self, whole: torch.Tensor) -> torch.Tensor:
-        _, start, length = self._span()
+        _, start, length = self._bounds()
         if strides := self._strides():
             laid_out = whole.new_empty_strided(self.shape, strides).copy_(whole)
             whole = laid_out.as_strided((whole.numel(),), (1,))
@@ -71,7 +75,7 @@ class Fsdp1Weight(ShardedWeight):
         return version if self._handle._use_orig_params else 0
 
     def is_sharded_alike(self, tensor: torch.Tensor) -> bool:
-        length = self._span()[2]
+        length = self._bounds()[2]
         if self.shard is None or tensor.shape != (length,) or tensor.shape == self.shape:
             return False
         # One that broadcasts may be meant for every row, so it must be known to be a shard.

@@ -25,6 +25,11 @@ class Fsdp2Weight(ShardedWeight):
     def shape(self) -> torch.Size:
         return self.param._sharding_spec.tensor_meta.shape
 
+    @property
+    def span(self) -> tuple[object, ...]:
+        spec = self.param._sharding_spec
+        return self.shape, spec.mesh, spec.placements
+
     def piece(self) -> torch.Tensor:
         return self.parameter._local_tensor.data
 

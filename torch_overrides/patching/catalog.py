@@ -138,7 +138,7 @@ OVERRIDES = (
         "fsdp1_assignment",
         "`p.data = new` on a flat parameter is silently undone by the next forward",
         "fsdp1.assignment:install",
-        wraps="FlatParamHandle.pre_unshard",
+        wraps="FlatParamHandle.pre_unshard FlatParamHandle._writeback_tensor",
         remove_when="FSDP1 is gone",
     ),
     Override(
@@ -242,7 +242,7 @@ OVERRIDES = (
         "after a forward with no backward, edits of the root's weights are silently lost",
         "features.freshness.hooks:install",
         wraps="Optimizer.add_param_group Module.zero_grad Parameter.__new__ Parameter.data "
-        "DTensor.data†",
+        "DTensor.data† overrides._get_overloaded_args†",
         remove_when="torch notices that a gathered copy is out of date",
         needs=("fsdp1_entry or fsdp2_entry",),
     ),

@@ -11,19 +11,20 @@ what was computed from a copy, as in ``k * m + q * (1 - m)``.
 from __future__ import annotations
 
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
 from ...core.tensors import is_dtensor, local, set_data, shares_memory, tensors_in
 from ...core.weights import ShardedWeight
 from .observers import watch
-from .operation import OBSERVER, Observer, Operation, plain_class
+from .operation import Observer, Operation, bookkeeping, observer_of
 from .write_back import WriteBack
 
 if TYPE_CHECKING:
     from .watch import Watch
 
+_CONVERSIONS = frozenset(["to", "float", "double", "half", "bfloat16", "cpu", "cuda"])
 _WHOLE_ALIASES = frozenset(["data", "detach"])
 # What these return or start can write to the memory without any torch function.
 _ESCAPES = frozenset(
@@ -76,6 +77,10 @@ class _Whole(Observer):
         """Return this rank's piece in full precision, if that is known."""
         return None
 
+    def has_exact_piece(self) -> bool:
+        """Whether that piece has more precision than the tensor."""
+        return False
+
     def to_shard(self, tensor: torch.Tensor, is_written: bool) -> torch.Tensor:
         return tensor
 
@@ -90,8 +95,9 @@ class _Whole(Observer):
             if id(tensor) in wholes:
                 return wholes[id(tensor)].run_writing(operation, tensor)
         result = operation.run()
-        if operation.is_arithmetic and not operation.written:
-            _watch_result(operation, wholes, result)
+        if not operation.written and _keeps_the_positions(operation):
+            with bookkeeping():
+                _watch_result(operation, wholes, result)
         return result
 
 
@@ -99,7 +105,18 @@ class CopyView(_Whole):
     """Observes a part of a copy, such as ``weight[0]`` or ``weight.T``."""
 
     def __init__(self, unit_watch: Watch, write_back: WriteBack) -> None:
-        self._watch, self.write_back = unit_watch, write_back
+        self._references = weakref.ref(unit_watch), weakref.ref(write_back)
+
+    def is_active(self) -> bool:
+        return self._references[0]() is not None
+
+    @property
+    def _watch(self) -> Watch:
+        return cast("Watch", self._references[0]())
+
+    @property
+    def write_back(self) -> WriteBack:
+        return cast(WriteBack, self._references[1]())
 
     @property
     def weight(self) -> ShardedWeight:
@@ -108,9 +125,10 @@ class CopyView(_Whole):
     def run_writing(self, operation: Operation, tensor: torch.Tensor) -> Any:
         if self.weight.is_freed() or not self._watch.is_on or operation.name == "data=":
             return operation.run()
-        with self._watch.editing_copy(self.write_back):
+        with self._watch.editing_copy(self.write_back, operation):
             result = operation.run()
-            self.write_back.write_back(self._exact_result(operation))
+            if self.write_back.expects_edit:
+                self.write_back.write_back(self._exact_result(operation))
         return result
 
     def _exact_result(self, operation: Operation) -> torch.Tensor | None:
@@ -120,7 +138,7 @@ class CopyView(_Whole):
         if self.stands_for_shard() or self.weight.is_freed():
             return
         for alias in tensors_in(result) if operation.name != "__reduce_ex__" else ():
-            is_new = plain_class(alias) is type(alias) and id(alias) not in operation.observers
+            is_new = observer_of(alias) is None and id(alias) not in operation.observers
             if is_new and shares_memory(alias, tensor):
                 self.write_back.add_alias(alias)
                 if operation.name != "Parameter":
@@ -144,6 +162,10 @@ class CopyAlias(CopyView):
     def piece_of(self, tensor: torch.Tensor) -> torch.Tensor:
         return self.weight.piece()
 
+    def has_exact_piece(self) -> bool:
+        in_copy = self.weight.piece_in_copy()
+        return in_copy is not None and in_copy.dtype != self.weight.parameter.dtype
+
     def to_shard(self, tensor: torch.Tensor, is_written: bool) -> torch.Tensor:
         if is_written:
             self._watch.outdate(self.write_back)
@@ -155,7 +177,7 @@ class CopyAlias(CopyView):
     def _exact_result(self, operation: Operation) -> torch.Tensor | None:
         # The copy may have less precision than the shard, or be older.
         exact = _run_on_pieces(operation, self.weight) if operation.is_arithmetic else None
-        if _is_low_precision(self.weight) and len(_origins(operation)) > 1:
+        if self.has_exact_piece() and len(_origins(operation)) > 1:
             self._watch.note_edit()  # an EMA's small steps would never move the copy
         return exact
 
@@ -186,50 +208,60 @@ class Copy(CopyAlias):
         if is_same or value.shape != tensor.shape or is_dtensor(value) != is_dtensor(tensor):
             return operation.run()
         exact = _piece_of(value, operation.observers.get(id(value)), self.weight)
-        self._give_aliases_their_own_memory()
-        with self._watch.editing_copy(self.write_back):
+        self.give_aliases_their_own_memory()
+        with self._watch.editing_copy(self.write_back, operation):
             self.weight.assign_copy(tensor, value)
             self.write_back.add_alias(value)
             self.write_back.write_back(exact)
         return None
 
     @torch.no_grad()
-    def _give_aliases_their_own_memory(self) -> None:
+    def give_aliases_their_own_memory(self) -> None:
         """After ``backup = w.data; w.data = other``, FSDP must not overwrite or free the backup."""
         aliases: list[Any] = [each() for each in self.write_back.aliases]
         for alias in aliases:
-            observer = getattr(alias, OBSERVER, None)
+            observer = observer_of(alias)
             if type(observer) is CopyAlias and not is_dtensor(alias):
                 set_data(alias, alias.clone())
-                watch(alias, Computed(self.weight, self.weight.piece().clone()))
+                watch(alias, Computed(self.weight).keeping(self.weight.piece().clone(), alias))
         self.write_back.aliases = []
 
 
 class Computed(_Whole):
-    """Observes the result of arithmetic on a copy, such as a clone."""
+    """Observes what was computed from a copy element by element, such as a clone."""
 
-    def __init__(
-        self,
-        weight: ShardedWeight,
-        piece: torch.Tensor | None,
-        origins: frozenset[int] | None = None,
-    ) -> None:
-        self._weight = weakref.ref(weight)  # a clone must not keep its model alive
-        self._piece = piece
-        """Kept beside the tensor if that has less precision than the shard, or is out of date."""
-        self._is_outdated = False
+    def __init__(self, weight: ShardedWeight, origins: frozenset[int] = frozenset()) -> None:
+        self._weight = weakref.ref(weight)
         self.origins = origins or frozenset([id(weight)])
         """The ids of the weights that went into it."""
+        self._exact: tuple[torch.Tensor, torch.Tensor] | None = None
+        """Under mixed precision, its piece in full precision, and what the tensor showed then."""
+        self._shard_piece: torch.Tensor | None = None
+        """Its piece, once an operation has gone there and left the tensor out of date."""
 
     @property
     def weight(self) -> ShardedWeight | None:
         return self._weight()
 
+    def keeping(self, piece: torch.Tensor | None, tensor: torch.Tensor) -> Computed:
+        weight = self.weight
+        is_kept = piece is not None and weight is not None
+        self._exact = (piece, weight.cut(tensor.detach()).clone()) if is_kept else None  # type: ignore[assignment, union-attr]
+        return self
+
+    def has_exact_piece(self) -> bool:
+        return self._exact is not None
+
     def stands_for_shard(self) -> bool:
-        return self._is_outdated
+        return self._shard_piece is not None
 
     def piece_of(self, tensor: torch.Tensor) -> torch.Tensor | None:
-        return self._piece
+        weight = self.weight
+        if self._shard_piece is not None or self._exact is None or weight is None:
+            return self._shard_piece
+        # Not where the tensor has changed since, as through a view or a collective.
+        (piece, shown), now = self._exact, weight.cut(tensor.detach())
+        return torch.where((now == shown).to(piece.device), piece, now.to(piece))
 
     def to_shard(self, tensor: torch.Tensor, is_written: bool) -> torch.Tensor:
         weight = self.weight
@@ -238,27 +270,23 @@ class Computed(_Whole):
                 "torch_overrides: this tensor was cloned from a gathered weight and then updated "
                 "from shards, and its model is gone. Keep the model for as long as you use it."
             )
-        piece = self._piece if self._piece is not None else _piece_of(tensor, None, weight).clone()
-        if is_written:
-            self._piece, self._is_outdated = piece, True
+        piece = _piece_of(tensor, self, weight)
+        if is_written and self._shard_piece is None:
+            piece = self._shard_piece = piece.clone()
+            self._exact = None
         return weight.as_shard(piece)
 
     def run_writing(self, operation: Operation, tensor: torch.Tensor) -> Any:
-        result, weight = operation.run(), self.weight
-        keeps_piece = self._piece is not None and operation.is_arithmetic
-        self._piece = _run_on_pieces(operation, weight) if keeps_piece and weight else None
-        self.origins = _origins(operation)
+        weight, piece = self.weight, None
+        if self._exact is not None and weight is not None and operation.is_arithmetic:
+            piece = _run_on_pieces(operation, weight)
+        result = operation.run()
+        self.keeping(piece, tensor).origins = _origins(operation)
         return result
 
     def notice(self, operation: Operation, tensor: torch.Tensor, result: Any) -> None:
-        if self._is_outdated or result is tensor:
-            return
-        if operation.name in _WHOLE_ALIASES:
+        if operation.name in _WHOLE_ALIASES and not self.stands_for_shard():
             watch(result, self)
-        elif operation.name in _ESCAPES or any(
-            shares_memory(each, tensor) for each in tensors_in(result)
-        ):
-            self._piece = None  # the tensor may now change unseen
 
 
 def _wholes(operation: Operation) -> dict[int, _Whole]:
@@ -274,9 +302,15 @@ def _origins(operation: Operation) -> frozenset[int]:
     )
 
 
-def _is_low_precision(weight: ShardedWeight) -> bool:
-    in_copy = weight.piece_in_copy()
-    return in_copy is not None and in_copy.dtype != weight.piece().dtype
+def _keeps_the_positions(operation: Operation) -> bool:
+    return (
+        operation.name in _CONVERSIONS or operation.name.endswith("_like") or operation.is_pointwise
+    )
+
+
+def _cannot_write_back(observer: Any, tensor: torch.Tensor) -> bool:
+    # One that the user has resized is no longer that weight.
+    return tensor.shape == observer.weight.shape and observer.weight.piece_in_copy() is None
 
 
 def _needs_shards(operation: Operation, wholes: dict[int, _Whole]) -> bool:
@@ -290,7 +324,7 @@ def _needs_shards(operation: Operation, wholes: dict[int, _Whole]) -> bool:
     for tensor in operation.written:
         observer = wholes.get(id(tensor))
         has_shard = isinstance(observer, CopyAlias) and observer.weight.shard is not None
-        if has_shard and observer.weight.piece_in_copy() is None:  # type: ignore[union-attr]
+        if has_shard and _cannot_write_back(observer, tensor):
             return True  # the copy is laid out so that nothing could be written back
     others = [each for each in operation.tensors if id(each) not in wholes]
     weights = [each.weight for each in wholes.values() if type(each) is not CopyView]
@@ -310,8 +344,11 @@ def _run_on_shards(operation: Operation, wholes: dict[int, _Whole]) -> Any:
         return tensor
 
     if operation.name == "data=" and written is not None and weight is not None:
+        observer = wholes[id(written)]
+        if isinstance(observer, Copy) and not observer.stands_for_shard():
+            observer.give_aliases_their_own_memory()
         shard, value = map(to_shard, operation.args)
-        if isinstance(wholes[id(written)], Copy):
+        if isinstance(observer, Copy):
             return weight.assign_shard(value)
         local(shard).copy_(local(value).detach())
         return None
@@ -323,9 +360,10 @@ def _run_on_shards(operation: Operation, wholes: dict[int, _Whole]) -> Any:
 
 def _piece_of(tensor: torch.Tensor, observer: Any, weight: ShardedWeight) -> torch.Tensor:
     """Return the elements that go with the weight's piece, on its device and in its precision."""
-    piece = observer.piece_of(tensor) if isinstance(observer, _Whole) else None
+    other = observer.weight if isinstance(observer, _Whole) else None
+    piece = observer.piece_of(tensor) if other and other.span == weight.span else None
     own = weight.piece()
-    if piece is None or piece.shape != own.shape:
+    if piece is None:
         piece = tensor.detach()
         piece = weight.cut(piece.expand(weight.shape)) if piece.dim() else local(piece)
     return piece.to(own.device, own.dtype if piece.is_floating_point() else piece.dtype)
@@ -347,22 +385,25 @@ def _run_on_pieces(operation: Operation, weight: ShardedWeight) -> torch.Tensor:
 
 
 def _watch_result(operation: Operation, wholes: dict[int, _Whole], result: Any) -> None:
-    sources = [(key, each) for key, each in wholes.items() if type(each) is not CopyView]
-    weight = next((each.weight for _, each in sources if each.weight), None)
+    sources = [each for each in wholes.values() if type(each) is not CopyView]
+    weight = next((each.weight for each in sources if each.weight), None)
     for tensor in tensors_in(result):
+        if weight is None or type(tensor) is not torch.Tensor or tensor.shape != weight.shape:
+            continue
         # Arithmetic in a loss stays as it is; `p.clone().detach()` is how many EMAs start.
-        is_in_loss = tensor.requires_grad and operation.name != "clone"
-        if (
-            weight
-            and type(tensor) is torch.Tensor
-            and tensor.shape == weight.shape
-            and not is_in_loss
-        ):
-            has_piece = any(
-                each.piece_of(tensor) is not None
-                if isinstance(each, Computed)
-                else _is_low_precision(weight)
-                for _, each in sources
-            )
-            piece = _run_on_pieces(operation, weight) if has_piece else None
-            watch(tensor, Computed(weight, piece, _origins(operation)))
+        if not tensor.requires_grad or operation.name == "clone":
+            is_exact = any(each.has_exact_piece() for each in sources)
+            piece = _exact_piece_of_result(operation, tensor, weight) if is_exact else None
+            watch(tensor, Computed(weight, _origins(operation)).keeping(piece, tensor))
+
+
+def _exact_piece_of_result(
+    operation: Operation, result: torch.Tensor, weight: ShardedWeight
+) -> torch.Tensor | None:
+    if operation.is_arithmetic:
+        return _run_on_pieces(operation, weight)
+    source = operation.tensors[0]
+    is_widened = result.device == source.device and result.element_size() > source.element_size()
+    if operation.name in _CONVERSIONS and is_widened and result.is_floating_point():
+        return _piece_of(source, operation.observers.get(id(source)), weight).clone()
+    return None

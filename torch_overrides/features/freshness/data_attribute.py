@@ -7,7 +7,7 @@ import torch
 from ...core.tensors import in_backward, is_dtensor
 from ...core.weights import weight_of
 from .copies import Computed, CopyAlias
-from .operation import OBSERVER
+from .operation import bookkeeping, observer_of
 from .shards import note_alias
 
 
@@ -18,7 +18,8 @@ def note_taken(parameter: torch.Tensor, alias: torch.Tensor) -> None:
     note_alias(weight, alias)
     edits = weight.unit.watch and weight.unit.watch.shard_edits
     if edits and not in_backward():
-        edits.follow(alias, weight)
+        with bookkeeping():
+            edits.follow(alias, weight)
 
 
 def assign_to_shard(parameter: torch.Tensor, value: torch.Tensor) -> bool:
@@ -27,7 +28,7 @@ def assign_to_shard(parameter: torch.Tensor, value: torch.Tensor) -> bool:
     is_release = isinstance(value, torch.Tensor) and value.numel() == 0  # `p.data = torch.empty(0)`
     if weight is None or not isinstance(value, torch.Tensor) or is_release:
         return False
-    observer = value.__dict__.get(OBSERVER)
+    observer = observer_of(value)
     with torch._C.DisableTorchFunctionSubclass():
         if isinstance(observer, (CopyAlias, Computed)) and not is_dtensor(value):
             value = observer.to_shard(value, is_written=False)

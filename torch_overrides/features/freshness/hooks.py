@@ -19,7 +19,7 @@ from ...core.registry import UNITS
 from ...core.tensors import get_data, set_data
 from ...patching.patcher import Function, Patcher
 from . import data_attribute, optimizers
-from .operation import OBSERVER, dispatch
+from .operation import HOOK, OBSERVER, dispatch
 from .passes import Freshness
 from .watch import WATCHES
 
@@ -35,6 +35,8 @@ def install(patcher: Patcher) -> None:
         from torch.distributed.tensor import DTensor
 
         patcher.add(DTensor, "data", property(_get_data, _set_dtensor_data))
+        takes = ["relevant_args"]
+        patcher.wrap(torch.overrides, "_get_overloaded_args", _find_instance_hooks, takes=takes)
     WATCHERS.append(Freshness(on_first_watch=lambda: _hook_into_steps(patcher)))
     patcher.on_revert(WATCHERS.pop)
     patcher.on_revert(_stop_watching)
@@ -56,9 +58,10 @@ def _stop_watching() -> None:
 
 @traced
 def _get_data(self: torch.Tensor) -> torch.Tensor:
+    if is_tracing():  # dynamo would take get_data for this very property
+        return torch._C._autograd._get_data_attr(self)  # type: ignore[attr-defined]
     alias = get_data(self)
-    if not is_tracing():
-        data_attribute.note_taken(self, alias)
+    data_attribute.note_taken(self, alias)
     return alias
 
 
@@ -78,6 +81,22 @@ def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
 def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     if not is_compiling():
         optimizers.after_step(optimizer)
+
+
+def _find_instance_hooks(original: Function) -> Function:
+    """Torch's C++ finds a ``__torch_function__`` on an instance, and its Python then does not."""
+
+    @traced
+    def _get_overloaded_args(relevant_args: Any, *args: Any, **kwargs: Any) -> list[Any]:
+        if is_tracing():
+            return original(relevant_args, *args, **kwargs)
+        relevant_args = list(relevant_args)
+        found = original(relevant_args, *args, **kwargs)
+        return (
+            found or [each for each in relevant_args if HOOK in getattr(each, "__dict__", ())][:1]
+        )
+
+    return _get_overloaded_args
 
 
 def _optimize_the_shards(original: Function) -> Function:

@@ -1,41 +1,50 @@
-"""Start and stop watching tensors."""
+"""Start and stop watching tensors.
+
+Torch asks no plain tensor or parameter for ``__torch_function__``, so those get a subclass. Any
+other keeps its class, which compiled code checks, and gets the function in its ``__dict__``.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
+from torch import nn
 
-from .operation import OBSERVER, Observer, plain_class
-from .subclass import watched_class
+from .operation import HOOK, OBSERVER, Observer, plain_class
+from .subclass import INSTANCE_HOOK, watched_class
+
+
+def _marks(tensor: torch.Tensor, observer: Observer) -> tuple[type, dict[str, Any]]:
+    """Return the class and the attributes that ``tensor`` has while it is watched."""
+    plain = plain_class(tensor)
+    if plain in (torch.Tensor, nn.Parameter):
+        return watched_class(plain), {OBSERVER: observer}
+    return plain, {OBSERVER: observer, HOOK: INSTANCE_HOOK}
 
 
 def watch(tensor: torch.Tensor, observer: Observer) -> None:
-    tensor.__dict__[OBSERVER] = observer
-    tensor.__class__ = watched_class(plain_class(tensor))
-
-
-def unwatch(tensor: torch.Tensor) -> None:
-    tensor.__class__ = plain_class(tensor)
-    tensor.__dict__.pop(OBSERVER, None)
+    WatchedTensors([(tensor, observer)]).switch_on()
 
 
 class WatchedTensors:
-    """As ``watch`` and ``unwatch``, for tensors that are switched around every forward."""
+    """Tensors that are switched around every forward, which must be quick."""
 
     def __init__(self, pairs: Iterable[tuple[torch.Tensor, Observer]] = ()) -> None:
         self._entries = [
-            (tensor, observer, plain, watched_class(plain))
-            for tensor, observer in pairs
-            for plain in [plain_class(tensor)]
+            (tensor, plain_class(tensor), *_marks(tensor, observer)) for tensor, observer in pairs
         ]
 
     def switch_on(self) -> None:
-        for tensor, observer, _, watched in self._entries:
-            tensor.__dict__[OBSERVER] = observer
-            tensor.__class__ = watched
+        for tensor, plain, watched, attributes in self._entries:
+            tensor.__dict__.update(attributes)
+            if watched is not plain:
+                tensor.__class__ = watched
 
     def switch_off(self) -> None:
-        for tensor, _, plain, _ in self._entries:
-            tensor.__class__ = plain
-            tensor.__dict__.pop(OBSERVER, None)
+        for tensor, plain, watched, attributes in self._entries:
+            if watched is not plain:
+                tensor.__class__ = plain
+            for name in attributes:
+                tensor.__dict__.pop(name, None)

@@ -8,11 +8,13 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._python_dispatch import _disable_current_modes
 
 from ...core.tensors import in_backward, tensors_in
 
 OBSERVER = "_overrides_observer"
 """The key of a watched tensor's observer in its ``__dict__``."""
+HOOK = "__torch_function__"
 
 _ARITHMETIC = frozenset(
     [
@@ -45,6 +47,13 @@ class Observer:
     runs_operations = False
     """Whether ``run`` is to be called in place of torch's function."""
 
+    def is_active(self) -> bool:
+        """False once the model is gone. Observers hold it weakly, as its tensors do not hold it."""
+        return True
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # for code that copies a tensor's ``__dict__`` itself
+
     def run(self, operation: Operation) -> Any:
         return operation.run()
 
@@ -64,7 +73,7 @@ class Operation:
         """Such as ``mul_``; for an attribute, ``data`` to read it and ``data=`` to assign it."""
         self.tensors = tensors_in([args, kwargs])
         self.observers: dict[int, Any] = {
-            id(each): each.__dict__[OBSERVER] for each in self.tensors if OBSERVER in each.__dict__
+            id(each): observer for each in self.tensors if (observer := observer_of(each))
         }
         self.written = tensors_in(self._written_argument())
 
@@ -84,9 +93,16 @@ class Operation:
         return self.kwargs.get("out")
 
     @property
+    def is_pointwise(self) -> bool:
+        overloads = getattr(torch.ops.aten, self.name, None) if self.name[:1].isalpha() else None
+        first = overloads and getattr(overloads, overloads.overloads()[0])
+        return self.is_arithmetic or torch.Tag.pointwise in getattr(first, "tags", ())
+
+    @property
     def is_arithmetic(self) -> bool:
         """Whether it works element by element, so that each rank can do it on its own piece."""
-        return self.name.removesuffix("_") in _ARITHMETIC
+        is_dense = all(each.layout is torch.strided for each in self.tensors)
+        return is_dense and self.name.removesuffix("_") in _ARITHMETIC
 
     def run(self) -> Any:
         return self.func(*self.args, **self.kwargs)
@@ -104,17 +120,41 @@ class Operation:
 
     def split(self) -> Iterator[Operation]:
         """Yield a foreach operation's work for each of its positions."""
+
+        def at_position(value: Any, at: int) -> Any:
+            is_scalars = isinstance(value, torch.Tensor) and value.dim() == 1
+            return value[at : at + 1] if is_scalars or isinstance(value, (list, tuple)) else value
+
         for at in range(len(self.args[0])):
-            args = [
-                each[at : at + 1] if isinstance(each, (list, tuple)) else each for each in self.args
-            ]
-            part = Operation(self.func, tuple(args), self.kwargs)
+            args = tuple(at_position(value, at) for value in self.args)
+            kwargs = {key: at_position(value, at) for key, value in self.kwargs.items()}
+            part = Operation(self.func, args, kwargs)
             part.observers = {
                 id(each): self.observers[id(each)]
                 for each in part.tensors
                 if id(each) in self.observers
             }
             yield part
+
+
+def observer_of(tensor: Any) -> Any:
+    observer = getattr(tensor, "__dict__", {}).get(OBSERVER)
+    return observer if observer is not None and observer.is_active() else None
+
+
+def unwatch(tensor: torch.Tensor) -> None:
+    tensor.__class__ = plain_class(tensor)
+    tensor.__dict__.pop(OBSERVER, None)
+    tensor.__dict__.pop(HOOK, None)
+
+
+def bookkeeping() -> contextlib.AbstractContextManager[Any]:
+    """Hide our operations from dispatch modes: selective checkpointing goes by their order."""
+    return (
+        _disable_current_modes()
+        if torch._C._len_torch_dispatch_stack()
+        else contextlib.nullcontext()
+    )
 
 
 def plain_class(tensor: torch.Tensor) -> type:
@@ -130,41 +170,45 @@ def dispatch(func: Any, types: tuple[type, ...], args: Any, kwargs: dict[str, An
 
 def _observe(operation: Operation) -> Any:
     runner = next((each for each in operation.observers.values() if each.runs_operations), None)
-    if (
-        runner is not None
-        and operation.is_foreach
-        and operation.args
-        and len(operation.args[0]) > 1
-    ):
+    first = operation.args[0] if operation.is_foreach and operation.args else None
+    if runner is not None and isinstance(first, (list, tuple)) and len(first) > 1:
         results = [_observe(part) for part in operation.split()]
-        return operation.args[0] if operation.written else tuple(each for (each,) in results)
+        return first if operation.written else tuple(each for (each,) in results)
     result = operation.run() if runner is None else runner.run(operation)
-    for tensor in operation.tensors:
-        if (observer := operation.observers.get(id(tensor))) is not None:
-            observer.notice(operation, tensor, result)
+    with bookkeeping():
+        for tensor in operation.tensors:
+            if (observer := operation.observers.get(id(tensor))) is not None:
+                observer.notice(operation, tensor, result)
     return result
+
+
+def _has_no_torch_function(kind: Any) -> bool:
+    # A watched class compares equal to its plain one.
+    is_plain = kind in (torch.Tensor, nn.Parameter)
+    return is_plain or kind.__torch_function__ is torch._C._disabled_torch_function_impl
 
 
 @contextlib.contextmanager
 def _unwatched(operation: Operation, types: tuple[type, ...]) -> Iterator[None]:
     """Keep the operation from coming back to ``dispatch``."""
-    watched = {id(each): each for each in operation.tensors if plain_class(each) is not type(each)}
-    # A watched class compares equal to its plain one.
-    is_ordinary = all(each in (torch.Tensor, nn.Parameter) for each in types)
-    is_ordinary &= all(type(each) in (torch.Tensor, nn.Parameter) for each in operation.tensors)
-    if not watched or (is_ordinary and operation.name not in _READ_THE_CLASS):
+    watched = {
+        id(each): each
+        for each in operation.tensors
+        if plain_class(each) is not type(each) or HOOK in each.__dict__
+    }
+    is_ours_alone = all(map(_has_no_torch_function, types))
+    if not watched or (is_ours_alone and operation.name not in _READ_THE_CLASS):
         with torch._C.DisableTorchFunctionSubclass():  # this leaves other threads' view alone
             yield
         return
     # Another subclass must get its turn, and pickling must not find ours.
-    classes = {key: type(tensor) for key, tensor in watched.items()}
+    before = [(tensor, type(tensor), dict(tensor.__dict__)) for tensor in watched.values()]
     for tensor in watched.values():
-        tensor.__class__ = plain_class(tensor)
-        tensor.__dict__.pop(OBSERVER, None)
+        unwatch(tensor)
     try:
         yield
     finally:
-        for key, tensor in watched.items():
-            if key in operation.observers:
-                tensor.__dict__.setdefault(OBSERVER, operation.observers[key])
-                tensor.__class__ = classes[key]
+        for tensor, kind, attributes in before:
+            # A new dict, because a pickle that is being written holds the old one.
+            tensor.__dict__ = {**attributes, **tensor.__dict__}
+            tensor.__class__ = kind

@@ -12,13 +12,13 @@ from ...core.tensors import is_dtensor
 from ...core.unit import Unit
 from ...core.weights import weight_of
 from .copies import Copy
-from .operation import OBSERVER
+from .operation import observer_of
 from .watch import WATCHES
 
 
 def shard_behind(tensor: Any) -> Any:
     """Return the shard of a watched copy, and anything else as it is."""
-    observer = getattr(tensor, "__dict__", {}).get(OBSERVER)
+    observer = observer_of(tensor)
     shard = observer.weight.shard if type(observer) is Copy else None
     return tensor if shard is None else shard
 

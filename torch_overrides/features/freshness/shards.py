@@ -10,8 +10,8 @@ import torch
 from ...core.tensors import is_dtensor, local, version_of
 from ...core.unit import Unit
 from ...core.weights import ShardedWeight
-from .observers import WatchedTensors, unwatch, watch
-from .operation import Observer, Operation
+from .observers import WatchedTensors, watch
+from .operation import Observer, Operation, unwatch
 
 
 class ShardEdits:
@@ -106,16 +106,17 @@ def note_alias(weight: ShardedWeight, alias: torch.Tensor) -> None:
 
 class _DTensorShard(Observer):
     def __init__(self, edits: ShardEdits, weight: ShardedWeight) -> None:
-        self._edits, self._weight = edits, weight
+        self._edits, self._weight = weakref.ref(edits), weakref.ref(weight)
 
     def notice(self, operation: Operation, tensor: torch.Tensor, result: Any) -> None:
-        is_shard = tensor is self._weight.parameter
+        edits, weight = self._edits(), self._weight()
+        if edits is None or weight is None:
+            return
+        is_shard = tensor is weight.parameter
         if operation.name == "detach" or (operation.name == "data" and not is_shard):
-            note_alias(self._weight, result)
-            self._edits.follow(result, self._weight)
+            note_alias(weight, result)
+            edits.follow(result, weight)
         elif operation.name in ("requires_grad_", "requires_grad=") and is_shard:
-            self._weight.unit.watch.follow_requires_grad(self._weight)
-        elif operation.name == "data=":
-            pass  # assign_shard tells whether it changed anything
-        elif not self._edits.were_seen and any(tensor is each for each in operation.written):
-            self._edits.were_seen = True
+            weight.unit.watch.follow_requires_grad(weight)
+        elif operation.name != "data=" and not edits.were_seen:  # assign_to_shard tells of that one
+            edits.were_seen = any(tensor is each for each in operation.written)

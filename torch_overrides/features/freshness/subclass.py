@@ -1,4 +1,4 @@
-"""The class that a tensor has while it is watched. It passes for the tensor's own class."""
+"""What a watched tensor is given: a class that passes for its own, or an instance's hook."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import functools
 from typing import Any
 
 import torch
+from torch import nn
 
 from ...core.compile import is_tracing, traced
 from .operation import dispatch
@@ -13,12 +14,22 @@ from .operation import dispatch
 
 @traced
 def _torch_function(
-    _cls: type, func: Any, types: tuple[type, ...], args: Any = (), kwargs: Any = None
+    _self: Any, func: Any, types: tuple[type, ...], args: Any = (), kwargs: Any = None
 ) -> Any:
     if is_tracing():
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **(kwargs or {}))
     return dispatch(func, types, args, kwargs or {})
+
+
+class _InstanceHook:
+    __call__ = _torch_function
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (nn.Parameter, "__torch_function__")  # a copy gets the disabled one
+
+
+INSTANCE_HOOK = _InstanceHook()
 
 
 @traced
@@ -46,6 +57,12 @@ def watched_class(plain: Any) -> type:
 
         # In a dict it stays apart, or grouping by `type(p) is key` would leave tensors out.
         __hash__ = type.__hash__
+
+        def __instancecheck__(cls, instance: object) -> bool:
+            return isinstance(instance, plain)
+
+        def __subclasscheck__(cls, subclass: type) -> bool:
+            return issubclass(subclass, plain)
 
         def __call__(cls, *args: Any, **kwargs: Any) -> Any:
             return plain(*args, **kwargs)

@@ -13,6 +13,7 @@ from ...core.unit import Unit
 from ...core.weights import ShardedWeight
 from .copies import Copy
 from .observers import WatchedTensors
+from .operation import Operation
 from .shards import ShardEdits
 from .write_back import WriteBack
 
@@ -27,11 +28,13 @@ class Watch:
         self.unit, self.is_on = unit, False
         self.shard_edits: ShardEdits | None = None
         """None while the unit is not kept."""
-        self._observers = [Copy(self, WriteBack(weight)) for weight in unit.sharded_weights]
+        self._write_backs = [WriteBack(weight) for weight in unit.sharded_weights]
+        self._observers = [Copy(self, each) for each in self._write_backs]
         self._touched: dict[WriteBack, None] = {}
         self._copy_versions = [0] * len(self._observers)
         """Those of the copies before the pass that gathered them."""
         self._copies: list[torch.Tensor | None] = []
+        self._versions_when_shown: list[int] = []
         self._watched_copies = WatchedTensors()
         WATCHES.add(self)
 
@@ -52,6 +55,7 @@ class Watch:
         if self.shard_edits is not None:
             self.unit.call_before_freeing(self.end)
             self.shard_edits.switch_on()
+        self._versions_when_shown = self._shown_versions() if is_kept else []
         self._watched_copies.switch_on()
         self.is_on = True
 
@@ -61,10 +65,13 @@ class Watch:
         self._watched_copies.switch_off()
         if self.shard_edits is not None:
             self.shard_edits.switch_off()
+        self._find_unseen_edits()
         self.write_back()
 
     def end(self) -> None:
         """Call before the copies are freed. They then stand for their shards."""
+        with torch._C.DisableTorchFunctionSubclass():
+            self._find_unseen_edits()
         edits, self.shard_edits = self.shard_edits, None
         if edits is not None:
             edits.switch_off()
@@ -72,6 +79,24 @@ class Watch:
         with torch._C.DisableTorchFunctionSubclass():
             while self._touched:
                 self._touched.popitem()[0].reset()
+
+    def _shown_versions(self) -> list[int]:
+        if not self.unit.has_dtensor_shards:
+            return []  # FSDP1's views share one counter with their flat parameter
+        return [
+            0 if each is None or each.is_inference() else each._version for each in self._copies
+        ]
+
+    def _find_unseen_edits(self) -> None:
+        """TorchScript, compiled code and ``set_`` call no torch function, but count versions."""
+        before, self._versions_when_shown = self._versions_when_shown, []
+        if not before or (now := self._shown_versions()) == before:
+            return
+        if self.shard_edits is not None and not self.shard_edits.are_known():
+            for write_back, old, new in zip(self._write_backs, before, now):
+                if old != new and not write_back.was_edited:
+                    self._touched[write_back] = None
+                    write_back.compare_with_shard()
 
     def write_back(self) -> None:
         """Catch up with edits of the copies that no torch function showed."""
@@ -96,13 +121,14 @@ class Watch:
         write_back.expect_edit()
 
     @contextlib.contextmanager
-    def editing_copy(self, write_back: WriteBack) -> Iterator[None]:
+    def editing_copy(self, write_back: WriteBack, operation: Operation) -> Iterator[None]:
         weight = write_back.weight
         self.expect_unseen_edit(write_back)
         write_back.was_edited, version = True, version_of(weight.parameter)
         yield
-        if weight.shards_can_look_whole:
-            self.note_edit()  # another rank may have made this edit on its shard
+        has_operand = sum(each.dim() > 0 for each in operation.tensors) > 1
+        if has_operand and weight.shards_can_look_whole:
+            self.note_edit()  # another rank may have taken the operand for a shard
         elif self.shard_edits is not None:
             self.shard_edits.overlook(weight.parameter, version)  # FSDP1's views share its counter
 

@@ -33,6 +33,11 @@ class WriteBack:
         if self._seen is None and (in_copy := self.weight.piece_in_copy()) is not None:
             self._seen = in_copy.clone()
 
+    def compare_with_shard(self) -> None:
+        """Have ``write_back`` take each difference from the shard for an edit of the copy."""
+        if self._seen is None and (in_copy := self.weight.piece_in_copy()) is not None:
+            self._seen, self.was_edited = self.weight.piece().to(in_copy, copy=True), True
+
     @property
     def expects_edit(self) -> bool:
         return self._seen is not None
