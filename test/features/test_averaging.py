@@ -33,6 +33,7 @@ UPDATES = [
     each_pair(lambda average, weight: average.data.mul_(1 - RATE).add_(RATE * weight.data)),
     each_pair(lambda average, weight: average.sub_(RATE * (average - weight))),
     each_pair(lambda average, weight: average.copy_((1 - RATE) * average + RATE * weight)),
+    each_pair(lambda average, weight: average.copy_(average.data.double() * 0.5 + weight)),
     lambda averages, weights: torch._foreach_lerp_(averages, weights, RATE),
     each_pair(assign),
 ]
@@ -110,6 +111,30 @@ class TestAveraging(RankTest):
                         pair[1].copy_(pair[0])
             twins.infer()
 
+    @needs("fsdp2")
+    def test_sums_that_start_as_zeros_like_a_copy(self):
+        twins = Twins(2)
+        twins.infer()
+        sums = [[torch.zeros_like(param) for param in model.parameters()] for model in twins]
+        twins.train(steps=1)
+        with torch.no_grad():
+            for totals, model in zip(sums, twins):
+                for total, param in zip(totals, model.parameters()):
+                    param.copy_(total.add_(param).add_(param))
+        twins.infer()
+
+    @needs("fsdp2")
+    def test_edits_that_call_no_torch_function(self):
+        twins = Twins(2, wide_net(2), **low_precision(2, torch.float32))
+        twins.infer()
+        for model in twins:
+            clone = model.head.weight.detach().clone()
+            with torch.no_grad():
+                with torch._C.DisableTorchFunctionSubclass():  # as TorchScript or a kernel does
+                    clone.neg_(), model.head.bias.neg_()
+                model.head.weight.copy_(clone)
+        twins.train()
+
     @fault("storage|differs from the twin's")
     @needs("fsdp2")
     def test_parameters_that_were_listed_after_a_validation(self):
@@ -138,17 +163,17 @@ class TestAssigningData(RankTest):
 
     @parametrize("api", apis())
     def test_to_shards_and_back(self, api):
-        twins = Twins(api)
-        twins.train()
-        params = list(itertools.chain(*(model.parameters() for model in twins)))
-        backups = [param.data for param in params]
-        for param in params:
-            param.data = param.data * 0.5
-        twins.infer()
-        twins.infer()
-        for param, backup in zip(params, backups):
-            param.data = backup
-        twins.train()
+        for config in ({}, DEFAULT[api], KEEP[api]):
+            twins = Twins(api, **config)
+            twins.train()
+            others = [[param.data * 0.5 for param in model.parameters()] for model in twins]
+            for _ in range(2):
+                for model, values in zip(twins, others):
+                    for at, param in enumerate(model.parameters()):
+                        param.data, values[at] = values[at], param.data
+                twins.infer()
+                twins.infer()
+            twins.train()
 
     @needs("fsdp2")
     def test_a_whole_tensor_to_a_shard(self):

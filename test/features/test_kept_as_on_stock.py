@@ -3,6 +3,7 @@
 import copy
 import gc
 import io
+import pickle
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -23,7 +24,7 @@ from torch.testing._internal.common_utils import (
 
 from harness.case import RankTest, apis, control, device, needs
 from harness.models import DEFAULT, KEEP, WIDTH, Net, low_precision, shard, wide_net, wrap
-from harness.recording import collectives_of, meetings_of
+from harness.recording import collectives_of, meetings_of, operations_of
 from harness.twins import Twins
 
 
@@ -165,9 +166,57 @@ class TestKept(RankTest):
         self.assertEqual(set(norms), {twins.twin.head.weight.norm().item()})
 
     @needs("fsdp2")
-    def test_a_clone_does_not_keep_the_model_alive(self):
+    def test_shards_and_tensors_with_attributes_are_copied_as_they_are(self):
         twins = validated(2)
-        clone, model = twins.model.head.weight.detach().clone(), weakref.ref(twins.model)
+        held = twins.optimizers[0].param_groups[0]["params"]
+        clone = twins.model.head.weight.detach().clone()
+        clone.note = "best"
+        self.assertEqual(vars(pickle.loads(pickle.dumps(clone))), {"note": "best"})
+        torch.testing.assert_close(clone, twins.twin.head.weight)
+        for param in held:
+            self.assertIs(type(param), type(param + 1))
+            self.assertEqual(param.norm(), (1 - (1 - copy.deepcopy(param))).norm())
+            self.assertNotIn(b"overrides", pickle.dumps(param))
+
+    @needs("fsdp2")
+    def test_foreach_in_its_other_spellings_and_a_sparse_operand(self):
+        twins, results = validated(2), []
+        with torch.no_grad():
+            for params in (list(model.head.parameters()) for model in twins):
+                torch._foreach_add_(params, other=[torch.ones_like(each) for each in params])
+                torch._foreach_addcmul_(params, params, params, torch.tensor([0.1, 0.2]))
+                params[0].add_(torch.eye(WIDTH, device=device()).to_sparse())
+                results.append(torch._foreach_pow(2.0, params))
+        self.assertEqual(*results)
+        twins.infer()
+
+    @needs("fsdp2")
+    def test_a_copy_is_resized_and_then_edited(self):
+        twins = validated(2)
+        for param in (param for model in twins for param in model.head.parameters()):
+            param.data = torch.cat([param.data, param.data])
+            param.data.add_(1)
+        twins.infer()
+
+    def test_one_rank_clamps_a_view_between_forwards_with_gradients(self):
+        twins = Twins(1, **KEEP[1])
+        twins.losses()
+        if self.rank == 0:
+            twins.model.head.bias.data.clamp_(-9, 9)
+        self.assertEqual(meetings_of(twins.losses), 0)
+
+    @needs("fsdp2")
+    def test_a_dispatch_mode_sees_none_of_our_operations(self):
+        twins = validated(2, net=wide_net(2), **low_precision(2, torch.float32))
+        self.assertEqual(
+            *(operations_of(lambda: model.head.weight.detach() * 2) for model in twins)
+        )
+
+    @needs("fsdp2")
+    def test_a_copy_does_not_keep_the_model_alive(self):
+        twins = validated(2)
+        weight, model = twins.model.head.weight, weakref.ref(twins.model)
+        clone = weight.detach().clone()
         wanted = twins.twin.head.weight
         del twins
         gc.collect(), gc.collect()
@@ -202,6 +251,19 @@ class TestKept(RankTest):
             lambda h, w: h @ w.T + w.data[0], backend="aot_eager", fullgraph=True
         )
         twins.train(lambda model, x: project(model(x), model.head.weight))
+
+    @pytest.mark.slow
+    @needs("compiled_parameter_subclasses")
+    def test_compiling_code_that_takes_a_shard_or_a_parameter_subclass(self):
+        class Tagged(nn.Parameter):
+            pass
+
+        shard = validated(2).optimizers[0].param_groups[0]["params"][-1]
+        tagged = Tagged(torch.ones(2))
+        double = torch.compile(lambda each: each.data * 2, backend="aot_eager", fullgraph=True)
+        self.assertEqual(double(tagged), tagged * 2)
+        double = torch.compile(lambda each: each * 2, backend="aot_eager", fullgraph=True)
+        self.assertEqual(double(shard), shard * 2)
 
 
 if __name__ == "__main__":

@@ -40,5 +40,6 @@ FEATURES = {
     "fused_optimizers": hasattr(torch, "_fused_adagrad_") or DEVICE_TYPE == "cuda",
     # Dynamo compiles nothing under a dispatch mode, which the stream checker is.
     "compile": not CHECKS_STREAMS,
+    "compiled_parameter_subclasses": torch.__version__ >= "2.9" and not CHECKS_STREAMS,
     "simulated_streams": DEVICE_TYPE == "cpu",
 }

@@ -59,7 +59,7 @@ def _stop_watching() -> None:
 @traced
 def _get_data(self: torch.Tensor) -> torch.Tensor:
     if is_tracing():  # dynamo would take get_data for this very property
-        return torch._C._autograd._get_data_attr(self)  # type: ignore[attr-defined]
+        return self.detach()
     alias = get_data(self)
     data_attribute.note_taken(self, alias)
     return alias
