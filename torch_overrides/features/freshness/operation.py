@@ -102,7 +102,8 @@ class Operation:
     def is_arithmetic(self) -> bool:
         """Whether it works element by element, so that each rank can do it on its own piece."""
         is_dense = all(each.layout is torch.strided for each in self.tensors)
-        return is_dense and self.name.removesuffix("_") in _ARITHMETIC
+        has_scalars = self.is_foreach and any(map(torch.is_tensor, self.args[3:]))  # one a position
+        return is_dense and not has_scalars and self.name.removesuffix("_") in _ARITHMETIC
 
     def run(self) -> Any:
         return self.func(*self.args, **self.kwargs)
