@@ -1,6 +1,7 @@
 """A gather that stock torch would not issue waits for the other ranks, and can give up."""
 
 import datetime
+import functools
 import os
 import time
 
@@ -15,11 +16,22 @@ from torch.testing._internal.common_utils import (
 )
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
+from harness import models
 from harness.case import RankTest, apis, device, standalone, start_rank
 from harness.recording import meetings_of
-from harness.twins import Twins, from_every_rank
+from harness.twins import Twins as AnyTwins
+from harness.twins import from_every_rank
 from torch_overrides import get_part_state_dict, set_part_state_dict
 from torch_overrides.core import meeting
+
+
+class Net(models.Net):
+    def generate(self, x):
+        """It begins with the root's own layer, so stock torch would raise before any gather."""
+        return super().generate(self.head(x))
+
+
+Twins = functools.partial(AnyTwins, net=Net)
 
 
 def generate(model, x):
@@ -83,6 +95,16 @@ class TestMeeting(RankTest):
         dist.barrier()
         del os.environ["TORCH_OVERRIDES_TIMEOUT"]
         self.assertEqual(list(get_part_state_dict(twins.model, "head")), ["weight", "bias"])
+
+    @parametrize("api", apis())
+    def test_ranks_that_call_two_models_of_one_class_do_not_pair_up(self, api):
+        policy, opponent = Twins(api), Twins(api)
+        os.environ["TORCH_OVERRIDES_TIMEOUT"] = "0.5"
+        with self.assertRaisesRegex(RuntimeError, "Calling Net.head .* did not make the same call"):
+            (opponent if self.rank else policy).model.head(torch.ones(5, device=device()))
+        del os.environ["TORCH_OVERRIDES_TIMEOUT"]
+        dist.barrier()
+        policy.infer(generate)
 
     def test_the_default_is_half_the_groups_timeout(self):
         group = dist.new_group(timeout=datetime.timedelta(seconds=4))

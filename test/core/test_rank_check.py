@@ -82,6 +82,15 @@ class TestDisagreement(RankTest):
             twins.train(through("encoder"))
 
     @parametrize("api", apis())
+    def test_different_layers(self, api):
+        switch_on()
+        twins = Twins(api)
+        pattern = "(?s)rank 0: calling Net.encoder.0.mix.*rank 1: calling Net.encoder.1.mix"
+        with self.assertRaisesRegex(RuntimeError, pattern):
+            twins.infer(through(f"encoder.{self.rank}.mix"))
+        twins.train(through("head"))
+
+    @parametrize("api", apis())
     def test_a_skipped_unit(self, api):
         class Skipping(Net):
             def forward(self, x):

@@ -84,6 +84,7 @@ def keep_an_unused_prefetch():
     twins = Twins(net=Skipping, **KEEP_AND_PREFETCH)
     twins.train()
     twins.infer(lambda model, x: model(x, skip=True))
+    twins.model.decoder.mix.weight.sum()
     twins.train()
 
 
@@ -93,9 +94,9 @@ def drop_a_stale_prefetch():
     twins.model.encoder[1].set_modules_to_forward_prefetch([twins.model.decoder])
     twins.infer(lambda model, x: model(x, skip=True))
     with torch.no_grad():
-        for model in twins:
-            model.head.bias.data.add_(1)
-            next(model.head.parameters()).mul_(2)
+        for optimizer in twins.optimizers:
+            for param in optimizer.param_groups[0]["params"]:
+                param.mul_(2)
     twins.train()
 
 

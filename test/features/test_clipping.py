@@ -4,6 +4,7 @@ import itertools
 import math
 import os
 
+import torch
 from torch import nn
 from torch.nn.utils import clip_grad_norm_ as aliased
 from torch.testing._internal.common_utils import (
@@ -13,8 +14,8 @@ from torch.testing._internal.common_utils import (
 )
 
 from harness.case import RankTest, apis, control, fault, standalone
-from harness.models import CONFIGS, Net, part_of, rootless, shard
-from harness.recording import collectives_of
+from harness.models import CONFIGS, WIDTH, Net, part_of, rootless, shard
+from harness.recording import collectives_of, meetings_of, operations_of
 from harness.twins import Twins, from_every_rank, whole
 from torch_overrides import clip_grad_norm_, no_sync
 
@@ -82,9 +83,9 @@ class TestClipping(RankTest):
     def test_torchs_own_function_on_one_rank_and_with_no_limit(self):
         twins = Twins(use_orig_params=True)
         twins.backward()
-        with self.our_warnings() as warned:
+        with self.our_notices() as said:
             norms = [aliased(twins.model.parameters(), math.inf) for _ in range(2)]
-        self.assertEqual((len(warned), "this rank's" in warned[0]), (1, True))
+        self.assertEqual(["this rank's" in each for each in said], [True] * (self.rank == 0))
         wanted = aliased(twins.twin.parameters(), math.inf)
         self.assertEqual(
             sum(each**2 for each in from_every_rank(norms[0].cpu())), wanted.cpu() ** 2
@@ -96,6 +97,41 @@ class TestClipping(RankTest):
                 RuntimeError, "clip_grad_norm_ on rank 0 .* rank 1 did not"
             ):
                 aliased(twins.model.parameters(), 1)
+
+    @standalone
+    @parametrize("use_orig_params", [False, True])
+    def test_steady_steps_use_foreach_and_stay_off_the_store(self, use_orig_params):
+        def clip():
+            aliased(twins.model.parameters(), 0.01)
+
+        counts = []
+        for depth in (4, 40):
+            twins = Twins(
+                net=lambda: nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(depth))),
+                use_orig_params=use_orig_params,
+            )
+            twins.backward()
+            with self.our_notices() as said:
+                self.assertEqual([meetings_of(clip) for _ in range(3)], [1, 0, 0])
+            self.assertEqual(len(said), int(self.rank == 0 and depth == 4))
+            counts.append(len(operations_of(clip)))
+        self.assertEqual(*counts)
+
+    def test_a_complex_parameter_that_is_ignored_and_one_that_a_single_rank_has(self):
+        def make():
+            net = Net()
+            net.pole = nn.Parameter(torch.ones(2, dtype=torch.cfloat))
+            return net
+
+        twins = Twins(net=make, sharder=lambda net, _: shard(net, ignored_states=[net.pole]))
+        twins.backward()
+        for model in twins:
+            model.pole.grad = torch.full_like(model.pole, 1 + 1j)
+        self.assertEqual(*(aliased(model.parameters(), 0.01) for model in twins))
+        self.assertEqual(twins.model.pole.grad, twins.twin.pole.grad)
+        params = [each for each in twins.model.parameters() if self.rank or not each.is_complex()]
+        first, *others = from_every_rank(aliased(params, 0.01).item())
+        self.assertEqual(others, [first])
 
     @standalone
     @parametrize("api", apis())

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import logging
 import multiprocessing
 import os
 import shutil
@@ -118,6 +119,19 @@ class RankTest(common_fsdp.FSDPTest):
         # torch looks at the first rank's exit code only; this makes it wait for the others.
         dist.barrier()
         dist.destroy_process_group()
+
+    @contextlib.contextmanager
+    def our_notices(self):
+        """Collect what goes to this package's logger. Meanwhile, warnings of ours are errors."""
+        messages, handler, logger = [], logging.Handler(), logging.getLogger("torch_overrides")
+        handler.emit = lambda record: messages.append(record.getMessage())
+        logger.addHandler(handler)
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("error", "torch_overrides")
+                yield messages
+        finally:
+            logger.removeHandler(handler)
 
     @contextlib.contextmanager
     def our_warnings(self):

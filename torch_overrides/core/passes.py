@@ -126,7 +126,7 @@ def pause_watching(units: list[Any], refresh_for: str | None = None) -> None:
 
 
 def resume_watching(units: list[Unit]) -> None:
-    for watcher in WATCHERS:
+    for watcher in reversed(WATCHERS):
         watcher.resume(units)
 
 

@@ -3,34 +3,31 @@
 from __future__ import annotations
 
 import collections
-import itertools
-import json
 import sys
 import sysconfig
 import threading
 import traceback
-import weakref
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 
+from ..patching.activation import ACTIVATION
 from ..patching.settings import CHECK_RANKS
 from .meeting import attend, name_ranks, timeout_for
-from .unit import Unit
+from .rendezvous import Note
+
+if TYPE_CHECKING:
+    from .unit import Unit
 
 _NOT_THE_USERS = tuple(f"{Path(each).parent}/" for each in (torch.__file__, Path(__file__).parent))
 _LIBRARIES = tuple(sysconfig.get_path(each) for each in ("stdlib", "purelib"))
 
-_counters: dict[tuple[int, ...], Any] = collections.defaultdict(lambda: itertools.count(1))
-_numbers: weakref.WeakKeyDictionary[Unit, int] = weakref.WeakKeyDictionary()
 
-
-def number(unit: Unit, group: Any) -> None:
-    """Count a new unit among those on its ranks: two with no unit above them share a name."""
-    _numbers[unit] = next(_counters[tuple(dist.get_process_group_ranks(group))])
+def is_on() -> bool:
+    return ACTIVATION.is_working("fsdp1_rank_check") or ACTIVATION.is_working("fsdp2_rank_check")
 
 
 def compare(unit: Unit, doing: str, groups: Iterable[Any]) -> None:
@@ -41,11 +38,13 @@ def compare(unit: Unit, doing: str, groups: Iterable[Any]) -> None:
     mine = doing.format(unit.path)
     for group in groups:
         timeout = timeout_for(group, unit.layouts()[0].device)
-        note = json.dumps([mine, _numbers.get(unit, 0), _users_line()])
+        note = Note(f"{mine}#{unit.number}", _users_line())
         need = f"rank {dist.get_rank()} is {mine}"
         missing, notes = attend(group, "check", timeout, need, note)
-        doings = {rank: tuple(json.loads(each)) for rank, each in notes.items()}
-        if missing or len({each[:2] for each in doings.values()}) > 1:
+        if missing or notes:
+            doings = {
+                rank: (*each.compared.rsplit("#", 1), each.remark) for rank, each in notes.items()
+            }
             raise RuntimeError(_report(doings, missing, timeout))
 
 

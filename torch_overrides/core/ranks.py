@@ -19,6 +19,11 @@ def layouts_around(part: nn.Module) -> list[Layout]:
     return list(dict.fromkeys(layout for unit in units for layout in unit.layouts()))
 
 
+def topic_around(part: nn.Module) -> str:
+    """Tell the model of ``part`` from others of its class, for a meeting."""
+    return (UNITS.within(part) or UNITS.ancestors(part))[0].topic
+
+
 def gather_objects(values: list[Any], groups: Sequence[Any]) -> list[Any]:
     """Concatenate every rank's ``values``."""
     for group in groups:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.utils import _to_kwargs
+from torch.distributed.utils import _apply_to_tensors, _to_kwargs
 
 # torch's own accessors of ``tensor.data``, which features/freshness does not see.
 get_data: Callable[[torch.Tensor], torch.Tensor] = torch.Tensor.data.__get__  # type: ignore[attr-defined]
@@ -68,6 +69,29 @@ def split_off_tensors(
     return [values[key] for key in keys], merge
 
 
+@contextlib.contextmanager
+def passing_on_writes(given: Any, cast: Any) -> Iterator[None]:
+    """What a call writes to the cast copy of a dict or a list goes to the caller's own as well.
+
+    Each argument is a call's ``(args, kwargs)``.
+    """
+    values = ([*args, *kwargs.values()] for args, kwargs in (given, cast))
+    copies = [
+        (own, copy, dict(copy) if isinstance(copy, dict) else list(copy))
+        for own, copy in zip(*values)
+        if own is not copy and type(own) in (dict, list) and type(copy) is type(own)
+    ]
+    yield
+    for own, copy, before in copies:
+        if isinstance(own, list):
+            uncast = {id(new): old for new, old in zip(before, own)}
+            own[:] = [uncast.get(id(each), each) for each in copy]
+            continue
+        own.update({key: each for key, each in copy.items() if before.get(key, own) is not each})
+        for key in before.keys() - copy.keys():
+            del own[key]
+
+
 def call_with_tensors_apart(
     runner: Callable[..., Any], module: Any, get_method: Callable[[], Any], args: Any, kwargs: Any
 ) -> Any:
@@ -76,7 +100,8 @@ def call_with_tensors_apart(
 
     def work(prepared: list[Any]) -> Any:
         merged_args, merged_kwargs = merge(prepared)
-        return get_method()(*merged_args, **merged_kwargs)
+        with passing_on_writes((args, kwargs), (merged_args, merged_kwargs)):
+            return get_method()(*merged_args, **merged_kwargs)
 
     return runner(module, work, tensors)
 
@@ -114,6 +139,19 @@ def shares_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
     first, second = local(first), local(second)
     has_storage = torch._C._has_storage  # sparse tensors and functorch's have none
     return has_storage(first) and has_storage(second) and is_alias_of(first, second)
+
+
+def copy_views_of(output: Any, weights: list[torch.Tensor]) -> Any:
+    """FSDP frees a weight's memory under any view of it, and reading that crashes the process."""
+
+    def memory(tensor: torch.Tensor) -> int | None:
+        tensor = local(tensor)
+        return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else None
+
+    doomed = {memory(each) for each in weights if each is not None} - {None}
+    if not any(memory(each) in doomed for each in tensors_in(output)):
+        return output
+    return _apply_to_tensors(lambda each: each.clone() if memory(each) in doomed else each, output)
 
 
 def is_sharded_tensor(value: Any) -> bool:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import nn
 
-from ..patching.patcher import lend
+from . import rank_check
 from .meeting import meet
 from .passes import Role, Tree, pause_watching, resume_watching
 from .registry import UNITS
@@ -29,8 +30,6 @@ class Caller(NamedTuple):
     """With ``{}`` for the module."""
     override: str
     """Which to disable, so that the call runs as on stock torch."""
-    is_inference: bool = False
-    """Whether such a call usually turns gradients off itself."""
 
 
 class Layout(NamedTuple):
@@ -91,8 +90,14 @@ class Unit(abc.ABC):
         self.sharded_weights: list[ShardedWeight] = []
         self.watch: Any = None
         """What features/freshness keeps for the unit."""
-        self.is_in_outer_call = False
-        """Whether a method or an inner module is running, for which the watch is paused."""
+        self.generation: Any = None
+        """What features/generate.py keeps while a generate() of the unit is running."""
+        self.number = 0
+        """Among the units of its class; 0 if it was built before the overrides applied."""
+        self.has_met_to_reduce = False
+        self._outer_calls, self._outer_calls_lock = 0, threading.RLock()
+        """How many methods or inner modules are running, on all threads."""
+        self._paused_for_calls: dict[Unit, None] = {}
         self.called: nn.Module | None = None
         self.caller: Caller | None = None
         """The module and the kind of that call."""
@@ -110,6 +115,19 @@ class Unit(abc.ABC):
     def path(self) -> str:
         return UNITS.path(self.modules[0])
 
+    @property
+    def topic(self) -> str:
+        """What its ranks meet about."""
+        return f"{self.path}#{self.number}"
+
+    @property
+    def is_in_outer_call(self) -> bool:
+        return self._outer_calls > 0
+
+    def is_between_passes(self) -> bool:
+        is_in_pass = self.tree.forward is not None or self.is_in_outer_call or in_backward()
+        return self.is_idle() and not is_in_pass
+
     def ancestors(self) -> list[Any]:
         """Return the enclosing units of the same API, nearest first."""
         return [unit for unit in UNITS.ancestors(*self.modules) if type(unit) is type(self)]
@@ -126,25 +144,61 @@ class Unit(abc.ABC):
         With ``caller``, first wait for the unit's other ranks if anything must be gathered.
         """
         if caller is not None and (groups := self.groups_to_gather_on(module)):
-            name = caller.name.format(UNITS.path(module))
-            meet(groups, self.layouts()[0].device, self.path, name, caller.override)
-        if in_backward() or not self.is_idle() or self.is_in_outer_call:
+            if self.generation is None:
+                self.meet_for(caller, module, groups)
+            else:
+                self.generation.step_in(groups)
+        if in_backward() or not self.is_idle():
             output = how(work, tensors)
         else:
-            with lend(self, why="each kind of call ends its own way", called=module, caller=caller):
-                output = self._run_unwatched(how, module, work, tensors)
+            with self._outer_call(module, caller):
+                output = how(work, tensors)
         for hook in self.output_hooks:
             hook(output)
         return output
 
-    def _run_unwatched(self, how: Runner, module: nn.Module, work: Work, tensors: list[Any]) -> Any:
-        units = list(dict.fromkeys([self, *UNITS.within(module)]))
+    def meet_for(self, caller: Caller, module: nn.Module, groups: list[Any]) -> None:
+        name = caller.name.format(UNITS.path(module))
+        if rank_check.is_on():
+            rank_check.compare(self, f"in {name}".replace("in Calling", "calling"), groups)
+        else:
+            meet(groups, self.layouts()[0].device, self.topic, name, caller.override)
+
+    def meet_to_reduce(self) -> None:
+        """Before the first backward that reduces only because we ran an inner module's call."""
+        if not self.has_met_to_reduce:
+            layout, caller = self.layouts()[0], f"A backward through a layer of {self.path}"
+            advice = " For an input's gradient on one rank, use torch.autograd.grad."
+            meet(layout.groups, layout.device, f"reduce/{self.topic}", caller, "calls", advice)
+            self.has_met_to_reduce = True
+
+    @contextlib.contextmanager
+    def _outer_call(self, module: nn.Module, caller: Caller | None) -> Iterator[None]:
+        """Pause the watch from the first of any overlapping calls to the last."""
         try:
-            pause_watching(units, refresh_for="a call in {}")
-            with lend(self, why="its forwards are part of this call", is_in_outer_call=True):
-                return how(work, tensors)
+            with self._outer_calls_lock:
+                self._outer_calls += 1
+                if self._outer_calls == 1:
+                    self.called, self.caller = module, caller
+                units = dict.fromkeys([self, *UNITS.within(module)])
+                new = [unit for unit in units if unit not in self._paused_for_calls]
+                self._paused_for_calls.update(units)
+                pause_watching(new, refresh_for="a call in {}")
+            yield
         finally:
-            resume_watching([unit for unit in units if unit.is_idle()])
+            with self._outer_calls_lock:
+                self._outer_calls -= 1
+                if self._outer_calls == 0:
+                    paused, self._paused_for_calls = self._paused_for_calls, {}
+                    self.called = self.caller = None
+                    resume_watching([unit for unit in paused if unit.is_idle()])
+
+    def shown_weights(self) -> list[Any]:
+        """Return what stands in each of ``weights`` now; None where the user has removed it."""
+        return [
+            each.holder.__dict__.get(each.name, each.holder._parameters.get(each.name))
+            for each in self.weights()
+        ]
 
     def owns_weights_of(self, module: nn.Module) -> bool:
         inside = {id(each) for each in UNITS.plain(module)}
@@ -186,6 +240,22 @@ class Unit(abc.ABC):
     @abc.abstractmethod
     def run_gathered(self, work: Work, tensors: list[Any]) -> Any:
         """Do ``work`` with the weights gathered, changing as little else as the API allows."""
+
+    @abc.abstractmethod
+    def shows_whole_weights(self) -> bool:
+        """Whether its modules could compute with their attributes now, on stock torch too."""
+
+    @abc.abstractmethod
+    def kept_meanwhile(self) -> contextlib.AbstractContextManager[None]:
+        """Keep the weights once they are gathered, and then free them if the setting says so."""
+
+    def prepare_backward_of(self, output: Any) -> Any:
+        """For what was computed with the weights while ``kept_meanwhile``, outside any call."""
+        return output
+
+    @abc.abstractmethod
+    def keep_weights_as_a_root(self) -> None:
+        """Have a unit under a stand-in stay gathered after its forward, as it did without."""
 
     @abc.abstractmethod
     def run_inner(self, module: nn.Module, work: Work, tensors: list[Any]) -> Any:

@@ -12,53 +12,28 @@ import functools
 import weakref
 from typing import Any
 
-import torch
 from torch import nn
+from torch.jit import _recursive
+from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.utils.parametrize import ParametrizationList
 
 from ..core.compile import is_tracing, traced
 from ..core.registry import UNITS, walk
-from ..core.tensors import call_with_tensors_apart, in_backward, is_dtensor, tensors_in
-from ..core.unit import Caller, Unit, Work
+from ..core.tensors import (
+    call_with_tensors_apart,
+)
+from ..core.unit import Unit
 from ..patching.activation import ACTIVATION
 from ..patching.patcher import Function, Patcher, lend
+from .outside_calls import OutsideCalls
 from .routing import Routed, route, unroute
 
 _CALL = "_compiled_call_impl"
 _guarded: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 
 
-class _Outside:
-    """Runs one module's calls that come from outside its owner's forward."""
-
-    def __init__(self, owner: Unit) -> None:
-        self.owner = owner.anchor
-        self._input_dtypes: set[tuple[torch.dtype, ...]] = set()
-
-    def __call__(self, module: nn.Module, work: Work, tensors: list[Any]) -> Any:
-        owner, inputs = self.owner.unit, tensors_in(tensors)
-        dtypes = tuple(tensor.dtype for tensor in inputs)
-        # Checkpointing also repeats calls that were made inside the forward, and need nothing.
-        is_repeat_from_inside = (
-            in_backward() and not owner.is_idle() and dtypes not in self._input_dtypes
-        )
-        if is_repeat_from_inside or _computes_on_shards(owner, inputs):
-            return work(tensors)
-        if not owner.owns_weights_of(module):
-            return work(tensors)
-        self._input_dtypes.add(dtypes)
-        how = functools.partial(owner.run_inner, module)
-        return owner.run(how, module, work, tensors, Caller("Calling {}", "calls"))
-
-
-def _computes_on_shards(owner: Unit, inputs: list[Any]) -> bool:
-    """FSDP2's shards work as they are with inputs that are DTensors on the same mesh."""
-    meshes = [tensor.device_mesh for tensor in inputs if is_dtensor(tensor)]
-    return bool(meshes) and getattr(owner.parameters()[0], "device_mesh", None) in meshes
-
-
 class _Guard:
-    def __init__(self, module: nn.Module, outside: _Outside) -> None:
+    def __init__(self, module: nn.Module, outside: OutsideCalls) -> None:
         self.module, self.outside = module, outside
         self.compiled = module.__dict__.get(_CALL)
 
@@ -68,6 +43,10 @@ class _Guard:
         if is_tracing() or (owner := self.outside.owner.unit) is None or owner.is_in_forward():
             return call(*args, **kwargs)
         return call_with_tensors_apart(self.outside, self.module, lambda: call, args, kwargs)
+
+    def __bool__(self) -> bool:
+        """PEFT reads this attribute's truth to tell whether the module is compiled."""
+        return self.compiled is not None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # for modules such as nn.RNN, which copy this attribute too
@@ -82,6 +61,11 @@ def wrapper_of(module: nn.Module) -> nn.Module:
 
 def install(patcher: Patcher) -> None:
     patcher.wrap(nn.Module, "compile", _guard_after_compiling)
+    patcher.wrap(nn.Module, "__setstate__", _leave_the_guard_behind)
+    patcher.on_revert(register_module_module_registration_hook(_when_attached).remove)
+    # TorchScript would try to give the guard a type.
+    _recursive.ignored_attributes.append(_CALL)
+    patcher.on_revert(functools.partial(_recursive.ignored_attributes.remove, _CALL))
     patcher.on_revert(_remove_guards)
     patcher.on_revert(UNITS.subscribe(_add_guards))
 
@@ -98,7 +82,7 @@ def _add_guards(unit: Unit) -> None:
     holders = {id(weight.holder) for weight in unit.weights()}
     for top in unit.modules if unit.module in unit.modules else (unit.module,):
         if _guard(top, unit, holders, is_called_by_torch=top in UNITS):
-            route(top, "forward", _Outside(unit), unit.anchor)
+            route(top, "forward", OutsideCalls(unit), unit.anchor)
 
 
 def _guard(module: Any, owner: Unit, holders: set[int], is_called_by_torch: bool = False) -> bool:
@@ -109,20 +93,52 @@ def _guard(module: Any, owner: Unit, holders: set[int], is_called_by_torch: bool
     guarded_children = [child for child in children if _guard(child, owner, holders)]
     holds = bool(guarded_children) or id(module) in holders
     if holds and not is_called_by_torch and not isinstance(module.__dict__.get(_CALL), _Guard):
-        module.__dict__[_CALL] = _Guard(module, _Outside(owner))
+        module.__dict__[_CALL] = _Guard(module, OutsideCalls(owner))
         _guarded[id(module)] = module
     return holds
+
+
+def _remove(guard: _Guard, module: nn.Module) -> None:
+    del module.__dict__[_CALL]
+    if guard.compiled is not None:
+        module.__dict__[_CALL] = guard.compiled
 
 
 def _remove_guards() -> None:
     for module in list(_guarded.values()):
         if isinstance(guard := module.__dict__.get(_CALL), _Guard):
-            module.__dict__[_CALL] = guard.compiled
+            _remove(guard, module)
     _guarded.clear()
     for module in (top for unit in UNITS.all() for top in (unit.module, *unit.modules)):
         forward = module.__dict__.get("forward")
-        if isinstance(forward, Routed) and isinstance(forward.runner, _Outside):
+        if isinstance(forward, Routed) and isinstance(forward.runner, OutsideCalls):
             unroute(module, "forward", forward.runner)
+
+
+def _drop_what_belongs_to_another(module: nn.Module) -> None:
+    """A module that was made from another's ``__dict__`` would run that one's forward."""
+    own = module.__dict__
+    if isinstance(guard := own.get(_CALL), _Guard) and guard.module is not module:
+        _remove(guard, module)
+    for name in ("forward", "generate"):
+        if isinstance(method := own.get(name), Routed) and method.__self__ is not module:
+            unroute(module, name, method.runner)
+
+
+@traced
+def _when_attached(_parent: nn.Module, _name: str, module: nn.Module | None) -> None:
+    if module is not None and not is_tracing():
+        _drop_what_belongs_to_another(module)
+
+
+def _leave_the_guard_behind(original: Function) -> Function:
+    """``copy.copy`` of a module such as nn.LSTM takes the whole ``__dict__`` along."""
+
+    def __setstate__(self: nn.Module, state: Any) -> None:
+        original(self, state)
+        _drop_what_belongs_to_another(self)
+
+    return __setstate__
 
 
 def _guard_after_compiling(original: Function) -> Function:
@@ -143,7 +159,7 @@ def _guard_the_compiled_wrapper(original: Function) -> Function:
     def __init__(self: nn.Module, mod: nn.Module, *args: Any, **kwargs: Any) -> None:
         forward, guard = mod.__dict__.get("forward"), mod.__dict__.get(_CALL)
         with contextlib.ExitStack() as stack:
-            if isinstance(forward, Routed) and isinstance(forward.runner, _Outside):
+            if isinstance(forward, Routed) and isinstance(forward.runner, OutsideCalls):
                 why = "dynamo decides how to compile a module by its forward's type and file"
                 stack.enter_context(lend(mod, why=why, forward=forward.__wrapped__))  # type: ignore[attr-defined]
             original(self, mod, *args, **kwargs)

@@ -17,6 +17,8 @@ from ..core.unit import GradientPiece, Layout, NotReduced
 from .freshness.optimizers import reduce_stray_gradients
 from .requirements import require_for
 
+_FOREACH_NORM_TAKES_DTYPE = "dtype" in str(torch.ops.aten._foreach_norm.Scalar._schema)
+
 
 @torch.no_grad()
 def clip_grad_norm_(
@@ -66,39 +68,68 @@ def clip_pieces(
             "it cannot be clipped. Skip this step, or pass error_if_nonfinite=False."
         )
     scale = (float(max_norm) / (total + 1e-6)).clamp(max=1.0)
-    for piece in pieces:
-        if piece.gradient is not None:
-            piece.gradient.mul_(scale.to(piece.gradient.device))
+    gradients = [piece.gradient for piece in pieces if piece.gradient is not None]
+    for alike in _by_device_and_dtype(gradients):
+        torch._foreach_mul_(alike, scale.to(alike[0].device))
     return total
+
+
+def _by_device_and_dtype(tensors: list[torch.Tensor]) -> list[list[torch.Tensor]]:
+    """A foreach operation is one kernel only for tensors that are alike."""
+    groups: dict[Any, list[torch.Tensor]] = {}
+    for tensor in (each for each in tensors if each.numel() > 0):
+        groups.setdefault((tensor.device, tensor.dtype, tensor.layout), []).append(tensor)
+    return list(groups.values())
+
+
+def _local_term(
+    gradients: list[torch.Tensor], norm_type: float, dtype: torch.dtype, device: torch.device
+) -> torch.Tensor:
+    """Return this rank's share of the norm, in a form that can be summed or maximised."""
+    norms = [torch.zeros(1, dtype=dtype, device=device)]
+    values = [each.coalesce().values() if each.is_sparse else each for each in gradients]
+    for alike in _by_device_and_dtype(values):
+        norms.append(torch.stack(_norms(alike, norm_type)).to(device, dtype))
+    every = torch.cat(norms)
+    if math.isinf(norm_type):
+        # MAX does not reliably carry a NaN between ranks, but does carry infinity.
+        return every.max().nan_to_num(math.inf, math.inf)
+    return every.pow(norm_type).sum()
+
+
+def _norms(alike: list[torch.Tensor], norm_type: float) -> Any:
+    if alike[0].element_size() >= 4:
+        return torch._foreach_norm(alike, norm_type)
+    if _FOREACH_NORM_TAKES_DTYPE:
+        return torch._foreach_norm(alike, norm_type, dtype=torch.float32)
+    return [torch.linalg.vector_norm(each, norm_type, dtype=torch.float32) for each in alike]
 
 
 def _total_norm(
     pieces: list[GradientPiece], norm_type: float, replicas: tuple[Any, ...], device: torch.device
 ) -> torch.Tensor:
     is_max = math.isinf(norm_type)
-    dtype = (
-        torch.float64
-        if any(piece.parameter.dtype == torch.float64 for piece in pieces)
-        else torch.float32
-    )
+    is_double = any(piece.parameter.dtype == torch.float64 for piece in pieces)
+    dtype = torch.float64 if is_double else torch.float32
     # Keyed by parameter, not gradient, so that every rank issues the same collectives.
-    norms: dict[Any, list[torch.Tensor]] = {}
+    gradients: dict[tuple[Any, ...], list[torch.Tensor]] = {(): []}
     for piece in pieces:
-        found = norms.setdefault(piece.sharded_over, [torch.zeros((), dtype=dtype, device=device)])
-        if (gradient := piece.gradient) is not None and gradient.numel() > 0:
-            values = gradient.coalesce().values() if gradient.is_sparse else gradient
-            found.append(torch.linalg.vector_norm(values, norm_type, dtype=dtype).to(device))
-    terms = [torch.zeros((), dtype=dtype, device=device)]
-    for groups, found in norms.items():
-        local = torch.stack(found)
-        # MAX does not reliably carry a NaN between ranks, but does carry infinity.
-        term = local.max().nan_to_num(math.inf, math.inf) if is_max else local.pow(norm_type).sum()
-        for group in replicas if groups is None else groups:
-            dist.all_reduce(term, dist.ReduceOp.MAX if is_max else dist.ReduceOp.SUM, group=group)
-            if groups is None and not is_max:
-                term /= group.size()  # the mean: ranks must agree even on rank-local gradients
-        terms.append(term)
-    return torch.stack(terms).max() if is_max else torch.stack(terms).sum().pow(1 / norm_type)
+        found = gradients.setdefault(piece.sharded_over or (), [])
+        found += [] if piece.gradient is None else [piece.gradient]
+    # One term for all that lies on the data-parallel ranks, since only some may have an ignored
+    # parameter. Where ranks hold copies it takes their mean: all must agree on the result.
+    terms: dict[tuple[Any, ...], list[torch.Tensor]] = {}
+    for groups, found in gradients.items():
+        over = replicas if set(groups) <= set(replicas) else groups
+        copies = 1 if is_max else math.prod(each.size() for each in over if each not in groups)
+        terms.setdefault(over, []).append(_local_term(found, norm_type, dtype, device) / copies)
+    combine: Any = torch.max if is_max else torch.sum
+    totals = [combine(torch.stack(found)) for found in terms.values()]
+    for groups, total in zip(terms, totals):
+        for group in groups:
+            dist.all_reduce(total, dist.ReduceOp.MAX if is_max else dist.ReduceOp.SUM, group=group)
+    total = combine(torch.stack(totals))
+    return total if is_max else total.pow(1 / norm_type)
 
 
 def _pieces_of(model: nn.Module) -> Iterator[GradientPiece]:

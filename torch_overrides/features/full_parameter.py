@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from ..core.meeting import meet
-from ..core.ranks import layouts_around, raise_together
+from ..core.ranks import layouts_around, raise_together, topic_around
 from ..core.registry import UNITS, unwrapped
 from ..core.tensors import full_tensor
 from ..core.unit import Caller
@@ -36,7 +36,7 @@ def get_full_parameter(model: nn.Module, name: str) -> torch.Tensor:
     layout = next(iter(layouts_around(model)), None)
     if layout is not None:
         caller = f"get_full_parameter({UNITS.path(model)}, {name!r})"
-        meet(layout.groups, layout.device, "get_full_parameter", caller, "")
+        meet(layout.groups, layout.device, f"parameter/{topic_around(model)}", caller, "")
     raise_together(None if is_known else f"{UNITS.path(model)} has no parameter {name!r}", layout)
     if owner is None:
         return full_tensor(holder._parameters[attribute])

@@ -8,11 +8,12 @@ import torch.distributed.fsdp as torch_fsdp
 from torch import nn
 
 from ..core.registry import UNITS, walk
-from ..core.unit import Caller, Unit, Work
+from ..core.unit import Caller, Work
 from ..patching.activation import ACTIVATION, require_working
 from ..patching.patcher import Function, Patcher
+from .generate import run_generate
 from .requirements import require_for
-from .routing import Routed, route, unroute
+from .routing import defines, is_wrapper, route, unroute
 
 
 def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
@@ -38,11 +39,6 @@ def install_registration(patcher: Patcher) -> None:
         )
 
 
-def install_generate(patcher: Patcher) -> None:
-    patcher.on_revert(_unroute_generate)
-    patcher.on_revert(UNITS.subscribe(_route_generate))
-
-
 def _register_on_both_apis(original: Function) -> Function:
     """Stock torch ignores an FSDP1 module without a word, and the method then runs on shards."""
 
@@ -62,27 +58,17 @@ def _register(module: nn.Module, name: str) -> bool:
     holder = module if unit.torch_registers_methods else _holder_of(module, name)
     if holder is None or not callable(getattr(module, name, None)):
         raise ValueError(f"{type(module).__name__} does not have a method {name}")
-    if name != "forward" or not _is_wrapper(module):
-        unroute(holder, name, _run_generate)
+    if name != "forward" or not is_wrapper(module):
+        unroute(holder, name, run_generate)
         route(holder, name, _run_registered)
     return True
 
 
-def _is_wrapper(module: nn.Module) -> bool:
-    unit = UNITS.of(module)
-    return unit is not None and unit.module is not module and len(unit.modules) == 1
-
-
 def _holder_of(module: nn.Module, name: str) -> nn.Module | None:
     """Find the module that defines ``name``, behind wrappers that forward attribute look-ups."""
-    holders = [each for each in walk(module) if _defines(each, name)]
+    holders = [each for each in walk(module) if defines(each, name)]
     bound_to = getattr(getattr(module, name, None), "__self__", None)
     return next((each for each in holders if each is bound_to), holders[0] if holders else None)
-
-
-def _defines(module: nn.Module, name: str) -> bool:
-    method = module.__dict__.get(name) or getattr(type(module), name, None)
-    return callable(method) and not _is_wrapper(module)
 
 
 def _run_registered(module: nn.Module, work: Work, tensors: list[Any]) -> Any:
@@ -91,30 +77,3 @@ def _run_registered(module: nn.Module, work: Work, tensors: list[Any]) -> Any:
         return work(tensors)
     caller = None if unit.torch_registers_methods else Caller("A method of {}", "forward_methods")
     return unit.run(unit.run_as_forward, module, work, tensors, caller)
-
-
-def _route_generate(unit: Unit) -> None:
-    # On each module that defines it, so that unwrapped models and PEFT's layers reach it too.
-    for module in (each for top in unit.modules for each in UNITS.plain(top)):
-        is_routed = isinstance(module.__dict__.get("generate"), Routed)
-        if _defines(module, "generate") and not is_routed and _can_gather_for(unit, module):
-            route(module, "generate", _run_generate, unit.anchor)
-
-
-def _unroute_generate() -> None:
-    for module in (
-        each for unit in UNITS.all() for top in unit.modules for each in UNITS.plain(top)
-    ):
-        unroute(module, "generate", _run_generate)
-
-
-def _can_gather_for(unit: Unit, module: nn.Module) -> bool:
-    return ACTIVATION.is_working(unit.entry_override) and unit.owns_weights_of(module)
-
-
-def _run_generate(module: nn.Module, work: Work, tensors: list[Any]) -> Any:
-    unit = UNITS.around(module)
-    if unit is None or not UNITS.owners(module):
-        return work(tensors)  # it has been cut out of the model
-    caller = Caller("{}.generate()", "generate", is_inference=True)
-    return unit.run(unit.run_gathered, module, work, tensors, caller)

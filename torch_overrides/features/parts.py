@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from ..core.meeting import meet
-from ..core.ranks import layouts_around, raise_together
+from ..core.ranks import layouts_around, raise_together, topic_around
 from ..core.registry import UNITS
 from ..core.tensors import is_dtensor, is_sharded_tensor
 from ..core.unit import Layout
@@ -52,9 +52,8 @@ def _find_part(model: nn.Module, name: str, function: str) -> tuple[nn.Module, L
         part = getattr(part, step, None)  # FSDP, checkpoint and compile wrappers all forward this
     layout = next(iter(layouts_around(model)), None)
     if layout is not None:
-        meet(
-            layout.groups, layout.device, function, f"{function}({UNITS.path(model)}, {name!r})", ""
-        )
+        caller = f"{function}({UNITS.path(model)}, {name!r})"
+        meet(layout.groups, layout.device, f"{function}/{topic_around(model)}", caller, "")
     found = isinstance(part, nn.Module)
     raise_together(None if found else f"{_describe(model)} has no submodule {name!r}", layout)
     return part, layout

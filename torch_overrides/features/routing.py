@@ -9,8 +9,10 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import nn
+from torch._guards import TracingContext
 
 from ..core.compile import is_tracing, traced
+from ..core.registry import UNITS
 from ..core.tensors import call_with_tensors_apart
 from ..core.unit import Anchor, Work
 
@@ -40,15 +42,33 @@ class Routed:
             return getattr(type(self.__self__), self.name)(self.__self__, *args, **kwargs)
         return self.__wrapped__(*args, **kwargs)  # type: ignore[attr-defined]
 
-    @property
+    # The rest makes it pass for the method, with code that inspects, scripts or exports a module.
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        # Dynamo reads a real method's fields in C, so it is told the truth.
+        is_dynamo_asking = TracingContext.try_get() is not None
+        return Routed if is_dynamo_asking else type(self.__wrapped__)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "__deepcopy__" or "__wrapped__" not in self.__dict__:
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
+
+    @functools.cached_property
     def __func__(self) -> Callable[..., Any]:
         """For libraries that wrap a method by taking it apart, as accelerate does."""
-        function = getattr(self._inner(), "__func__", None)
-        if function is None:
-            raise AttributeError("__func__")
-        return functools.wraps(function)(lambda _, /, *args, **kwargs: self(*args, **kwargs))
+        inner = self._inner().__func__
 
-    def __reduce__(self) -> tuple[Any, ...]:
+        @functools.wraps(inner)
+        def function(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+            is_own = module is self.__self__ and not is_tracing()
+            return self(*args, **kwargs) if is_own else inner(module, *args, **kwargs)
+
+        function.__signature__ = inspect.signature(inner)  # type: ignore[attr-defined]
+        return function
+
+    def __reduce_ex__(self, _protocol: Any) -> tuple[Any, ...]:
         # A copy holds no sharded weights, so it gets the plain method, bound to itself.
         return operator.getitem, ((self._inner(),), 0)
 
@@ -70,6 +90,17 @@ def unroute(module: nn.Module, name: str, runner: Runner) -> None:
         previous = module.__dict__.pop(name).previous
         if previous is not None:
             module.__dict__[name] = previous
+
+
+def is_wrapper(module: nn.Module) -> bool:
+    unit = UNITS.of(module)
+    return unit is not None and unit.module is not module and len(unit.modules) == 1
+
+
+def defines(module: nn.Module, name: str) -> bool:
+    """False for an FSDP1 wrapper, which only forwards the look-up."""
+    method = module.__dict__.get(name) or getattr(type(module), name, None)
+    return callable(method) and not is_wrapper(module)
 
 
 def _is_routed(module: nn.Module, name: str, runner: Runner) -> bool:

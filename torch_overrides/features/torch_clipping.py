@@ -2,24 +2,39 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
-import warnings
+import sys
+import traceback
 import weakref
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.nn.utils import clip_grad
 
 from ..core.compile import is_compiling, traced
 from ..core.meeting import meet
+from ..core.notices import log_once
 from ..core.registry import UNITS
 from ..core.tensors import in_backward, is_dtensor
 from ..core.unit import Layout, Unit
 from ..patching.patcher import Function, Patcher
 from .clipping import clip_pieces, piece_of
 from .freshness.optimizers import parameters_to_clip
+
+_LOCAL_NORM = (
+    "with max_norm=inf, torch's clip_grad_norm_ returns the norm of this rank's FSDP1 shards "
+    "alone, as on stock torch. For the whole model's, reduce it yourself or call "
+    "torch_overrides.clip_grad_norm_(model, float('inf'))."
+)
+_GLOBAL_NORM = (
+    "torch's clip_grad_norm_ now clips a sharded model by the norm over all ranks, and returns "
+    "that: do not reduce it again. A parameter outside every unit counts once, as if all ranks "
+    "held copies of it."
+)
+_have_met: weakref.WeakKeyDictionary[Any, set[Any]] = weakref.WeakKeyDictionary()
+"""By process group, the call sites that all its ranks have reached, each with its units."""
 
 
 def install(patcher: Patcher) -> None:
@@ -95,14 +110,15 @@ def _clip_parameters(
     layout: Layout | None
     if sharded:
         if math.isinf(max_norm):
-            _warn_of_local_norm()
+            _log_on_the_first_rank(_LOCAL_NORM)
             return None
         layout, name = sharded[0].layouts()[0], sharded[0].path
     elif (layout := _layout_of_mixed_gradients(params)) is not None:
         name = "the model"
     else:
         return None
-    meet(layout.groups, layout.device, "clip_grad_norm_", "clip_grad_norm_", "clip_grad_norm")
+    _meet_the_first_time(layout, list(owners))
+    _log_on_the_first_rank(_GLOBAL_NORM)
     for unit in owners:
         unit.has_unclipped_gradients = False
     owned = {id(param) for unit in owners for param in unit.parameters()}
@@ -125,11 +141,22 @@ def _layout_of_mixed_gradients(params: list[Any]) -> Layout | None:
     return None if unit is None else unit.layouts()[0]
 
 
-@functools.cache
-def _warn_of_local_norm() -> None:
-    warnings.warn(
-        "torch_overrides: with max_norm=inf, torch's clip_grad_norm_ returns the norm of this "
-        "rank's FSDP1 shards alone, as on stock torch. For the whole model's, reduce it yourself "
-        "or call torch_overrides.clip_grad_norm_(model, float('inf')).",
-        stacklevel=5,
-    )
+def _meet_the_first_time(layout: Layout, units: list[Unit]) -> None:
+    """A line that all ranks have run with these units is trusted, so steps stay off the store."""
+    call = _call_site(), frozenset(map(weakref.ref, units))
+    known = _have_met.setdefault(layout.groups[0], set())
+    if call not in known:
+        meet(layout.groups, layout.device, "clip_grad_norm_", "clip_grad_norm_", "clip_grad_norm")
+        known.add(call)
+
+
+def _call_site() -> tuple[str, int] | None:
+    for frame, line in traceback.walk_stack(sys._getframe()):
+        if not frame.f_globals.get("__name__", "").startswith(("torch.", "torch_overrides.")):
+            return frame.f_code.co_filename, line
+    return None
+
+
+def _log_on_the_first_rank(message: str) -> None:
+    if dist.get_rank() == 0:
+        log_once(message)

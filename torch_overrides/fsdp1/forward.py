@@ -11,7 +11,7 @@ from torch.distributed.fsdp._common_utils import HandleTrainingState, TrainingSt
 
 from ..core.passes import ForwardPass, Role
 from ..core.streams import order_streams
-from ..core.tensors import expects_backward, in_backward, tensors_in
+from ..core.tensors import expects_backward, in_backward, passing_on_writes, tensors_in
 from ..patching.patcher import Function, Patcher, lend, require
 from . import backward
 from .handles import handles_of, must_gather, reshards_after_forward
@@ -61,6 +61,9 @@ def _enter(original: Function, unit: Fsdp1Unit, args: Any, kwargs: Any) -> Any:
     tree, units = unit.tree, unit.subtree()
     if tree.failed_backward is not None:
         tree.warn_of_failed_backward()
+    for each in () if unit.runs_in_part else [each for each in units if each.meeting_hook]:
+        each.meeting_hook.remove()
+        each.meeting_hook = None
     if not unit.has_been_entry and not unit.runs_in_part:
         unit.has_been_entry = True
         if unit.role is Role.ROOT:
@@ -80,10 +83,12 @@ def _enter(original: Function, unit: Fsdp1Unit, args: Any, kwargs: Any) -> Any:
     forward, backward_follows = ForwardPass(unit), torch.is_grad_enabled()
     try:
         forward.begin()
+        given = args, kwargs
         if not fsdp._is_root:
             unit.note_entry_dtypes((args, kwargs))
             args, kwargs = unit.root_duties(args, kwargs)
-        output = original(fsdp, *args, **kwargs)
+        with passing_on_writes(given, (args, kwargs)):
+            output = original(fsdp, *args, **kwargs)
         if unit.role is not Role.ROOT:
             backward_follows = expects_backward(output)
         note_outcome(unit, (args, kwargs), output)
@@ -128,6 +133,8 @@ def _keep_the_leaders_weights(original: Function) -> Function:
         keeps = state._is_root
         if forward is not None and unit.role is not Role.ROOT:
             keeps = forward.entry is unit and not forward.is_recomputed and unit.role.leads
+        if unit is not None and unit.keeps_as_a_root and not in_backward():
+            keeps = True
         if keeps == state._is_root:
             original(state, handle)
         else:

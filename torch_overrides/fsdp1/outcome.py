@@ -77,8 +77,6 @@ def _trainable(units: list[Fsdp1Unit]) -> list[bool]:
 
 
 def _may_record_a_graph(entry: Fsdp1Unit, inputs: Any) -> bool:
-    if entry.caller is not None and entry.caller.is_inference:
-        return False
     # A module that is no unit computes with views of the entry's flat parameter.
     holders = (entry, entry.module if entry.called is None else entry.called)
     return _may_need_grad(entry, inputs) or any(

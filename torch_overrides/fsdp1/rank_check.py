@@ -13,7 +13,7 @@ from ..core import rank_check
 from ..core.registry import UNITS
 from ..core.tensors import in_backward
 from ..patching.patcher import Function, Patcher
-from .unit import Fsdp1Unit, unit_of
+from .unit import unit_of
 
 
 def install(patcher: Patcher) -> None:
@@ -21,11 +21,6 @@ def install(patcher: Patcher) -> None:
     patcher.wrap(_runtime_utils, "_unshard", _check_gather, takes=takes, rebind_in="torch.")
     for name in ("_reduce_grad", "_reduce_grad_no_shard"):
         patcher.wrap(_runtime_utils, name, _check_reduction, takes=takes)
-    patcher.on_revert(UNITS.subscribe(_number, Fsdp1Unit, present=False))
-
-
-def _number(unit: Fsdp1Unit) -> None:
-    rank_check.number(unit, unit.fsdp.process_group)
 
 
 def _check_gather(original: Function) -> Function:

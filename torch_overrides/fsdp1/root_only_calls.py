@@ -11,6 +11,7 @@ from typing import Any
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import _runtime_utils
 
+from ..core.registry import UNITS
 from ..patching.patcher import Function, Patcher
 from .unit import Fsdp1Unit, unit_of
 
@@ -26,22 +27,24 @@ def install(patcher: Patcher) -> None:
         FSDP, "register_comm_hook", _allow_until(lambda unit: _has_run(unit) or unit.was_named_root)
     )
     patcher.wrap(FSDP, "check_is_root", _remember_the_answer)
+    patcher.wrap(FSDP, "fsdp_modules", _list_a_parts_roots, takes=["module", "root_only"])
 
 
 def _has_run(unit: Fsdp1Unit) -> bool:
     return unit.has_been_entry
 
 
-def _rights(fsdp: Any, claims: Claim) -> contextlib.AbstractContextManager[None]:
-    def is_claimed() -> bool:
-        # The stand-in behind make_root claims nothing: its units were roots that made these calls.
-        return any(claims(outer) and not outer.stands_in for outer in unit_of(fsdp).ancestors())
+def _is_claimed(unit: Fsdp1Unit, claims: Claim) -> bool:
+    # The stand-in behind make_root claims nothing: its units were roots that made these calls.
+    return any(claims(outer) and not outer.stands_in for outer in unit.ancestors())
 
+
+def _rights(fsdp: Any, claims: Claim) -> contextlib.AbstractContextManager[None]:
     _runtime_utils._lazy_init(fsdp, fsdp)
-    if not fsdp._is_root and is_claimed():
+    if not fsdp._is_root and _is_claimed(unit_of(fsdp), claims):
         _let_go_of_dropped_ancestors(unit_of(fsdp))
         _runtime_utils._lazy_init(fsdp, fsdp)
-        if is_claimed():
+        if _is_claimed(unit_of(fsdp), claims):
             return contextlib.nullcontext()  # torch raises its usual error
     return unit_of(fsdp).acting_as_root()
 
@@ -80,6 +83,19 @@ def _allow_no_sync(original: Function) -> Function:
             yield
 
     return no_sync
+
+
+def _list_a_parts_roots(original: Function) -> Function:
+    """On stock, this call makes roots of a part's outermost units, and programs clip over them."""
+
+    def fsdp_modules(module: Any, root_only: bool = False) -> list[Any]:
+        roots = original(module, root_only)
+        tops = map(unit_of, UNITS.outermost(module) if root_only else ())
+        unclaimed = [unit.fsdp for unit in tops if unit and not _is_claimed(unit, _has_run)]
+        listed = set(map(id, (*roots, *unclaimed)))
+        return [each for each in original(module) if id(each) in listed] if unclaimed else roots
+
+    return fsdp_modules
 
 
 def _remember_the_answer(original: Function) -> Function:

@@ -12,6 +12,7 @@ from torch.distributed.fsdp._common_utils import TrainingState
 from torch.distributed.fsdp._flat_param import FlatParamHandle
 
 from ..core.compile import keep_wrappers_out_of_graphs
+from ..core.meeting import number_unit
 from ..core.passes import pause_watching, resume_watching
 from ..core.registry import UNITS, existing_instances
 from ..patching.patcher import Function, Patcher, lend
@@ -56,6 +57,7 @@ def _record_unit(original: Function) -> Function:
     def __init__(self: FSDP, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)
         _add(self)
+        self.__dict__[UNIT].number = number_unit(self.module, self.process_group)
 
     return __init__
 
@@ -94,7 +96,7 @@ def _announce_summon(original: Function) -> Function:
         is_first = unit is not None and unit.is_idle() and not unit.is_gathered_on_request
         with contextlib.ExitStack() as stack:
             if is_first:
-                if unit.watch is not None and unit.watch.is_on:
+                if unit.is_between_passes():
                     stack.callback(resume_watching, [unit])
                 pause_watching([unit], refresh_for="a summon of {}")
                 if unit.watch is not None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,7 +15,7 @@ from torch.distributed.fsdp import _runtime_utils, _traversal_utils, _unshard_pa
 from torch.distributed.fsdp._common_utils import HandleTrainingState, TrainingState
 
 from ..core.meeting import meet
-from ..core.passes import Footprint, Role
+from ..core.passes import Footprint, Role, pause_watching, resume_watching
 from ..core.registry import UNITS
 from ..core.tensors import (
     expects_backward,
@@ -60,6 +61,9 @@ class Fsdp1Unit(Unit):
         self.has_been_entry = False
         self.runs_in_part = False
         """Whether the running forward is only that of a module inside it."""
+        self.keeps_as_a_root = False
+        self.meeting_hook: Any = None
+        """On the flat parameter, from an inner module's call until the next whole forward."""
         self.was_named_root = False
         """By ``check_is_root()``."""
         self.is_saved_on_every_rank = False
@@ -111,9 +115,26 @@ class Fsdp1Unit(Unit):
     def root_duties(self, args: Any, kwargs: Any, over: list[Fsdp1Unit] | None = None) -> Any:
         """Wait for the optimizer's writes, cast buffers, and return the inputs moved and cast."""
         tensors, merge = split_off_tensors(args, kwargs)
+        left_alone = self._containers_to_leave_alone(tensors)
+        given = [None if id(each) in left_alone else each for each in tensors]
         with self.acting_as_root(over):
-            prepared: Any = _runtime_utils._root_pre_forward(self.fsdp, self.fsdp, (tensors,), {})
-        return merge(prepared[0][0])
+            prepared: Any = _runtime_utils._root_pre_forward(self.fsdp, self.fsdp, (given,), {})
+        return merge([old if new is None else new for old, new in zip(tensors, prepared[0][0])])
+
+    def _containers_to_leave_alone(self, arguments: list[Any]) -> set[int]:
+        """A cast copies a dict or a list, and what the forward writes to it would be lost.
+
+        If the caller has cast the plain tensors, it knows that stock torch casts nothing here.
+        """
+        plain = [each for each in arguments if torch.is_tensor(each) and each.is_floating_point()]
+        dtypes = {each.dtype for each in plain}
+        if (
+            self.role.leads
+            or self.is_in_outer_call
+            or dtypes != {self.fsdp.mixed_precision.param_dtype}
+        ):
+            return set()
+        return {id(each) for each in arguments if isinstance(each, (dict, list))}
 
     def note_entry_dtypes(self, inputs: Any) -> None:
         """Have a recomputation of this direct call cast its inputs."""
@@ -214,21 +235,69 @@ class Fsdp1Unit(Unit):
         return output
 
     def run_gathered(self, work: Work, tensors: list[Any]) -> Any:
-        return self.run_inner(self.module, work, tensors)
+        return self._run_in_part(work, tensors)
+
+    def shows_whole_weights(self) -> bool:
+        handle = self.fsdp._handle
+        if handle is None or self.is_summoned():
+            return True
+        if not handle.uses_sharded_strategy:
+            return handle._use_orig_params or self.has_been_entry
+        return is_gathered(handle) and (
+            not handle._use_orig_params or handle._skipped_use_sharded_views
+        )
+
+    @contextlib.contextmanager
+    def kept_meanwhile(self) -> Iterator[None]:
+        try:
+            with lend(self, why="a method calls it many times", keeps_as_a_root=True):
+                yield
+        finally:
+            keeps = self.role.leads or self.keeps_as_a_root
+            if not keeps and any(map(reshards_after_forward, handles_of([self]))):
+                pause_watching([self])
+                self.release()
+                resume_watching([self])
+
+    def keep_weights_as_a_root(self) -> None:
+        self.keeps_as_a_root = True
 
     def run_inner(self, module: nn.Module, work: Work, tensors: list[Any]) -> Any:
-        if self._works_as_it_is(module):
+        if self._works_as_it_is(module, tensors):
             if self.role.is_nested and not self.is_summoned():
                 self.note_entry_dtypes(tensors)  # with gradients, it will run as a forward
             return work(tensors)
         if module is self.module:
             return self.run_as_forward(work, tensors)
+        if torch.is_grad_enabled() and self.shows_whole_weights() and not _handles_in(module):
+            self._meet_if_a_gradient_comes()  # on stock torch, one rank could do this alone
+        return self._run_in_part(work, tensors)
+
+    def _meet_if_a_gradient_comes(self) -> None:
+        handle, unit = self.fsdp._handle, weakref.ref(self)
+        if (
+            self.has_met_to_reduce
+            or self.meeting_hook
+            or not (handle and handle.flat_param.requires_grad)
+        ):
+            return
+
+        @torch.utils.hooks.unserializable_hook
+        def meet_first(_gradient: torch.Tensor) -> None:
+            if (alive := unit()) is not None and alive.fsdp._sync_gradients:
+                alive.meet_to_reduce()
+
+        self.meeting_hook = handle.flat_param.register_hook(meet_first)
+
+    def _run_in_part(self, work: Work, tensors: list[Any]) -> Any:
         with lend(self.fsdp, why="the next unit may not run", forward_prefetch=False):
             with lend(self, why="it must not set the order of prefetching", runs_in_part=True):
                 return self.run_as_forward(work, tensors)
 
-    def _works_as_it_is(self, module: nn.Module) -> bool:
+    def _works_as_it_is(self, module: nn.Module, tensors: list[Any]) -> bool:
         handle = self.fsdp._handle
+        if not torch.is_grad_enabled() and self._has_usable_views(module, tensors):
+            return True  # this changes no state, so threads may do it at once
         is_whole = self.is_summoned() or (
             handle is not None
             and handle._use_orig_params
@@ -239,6 +308,28 @@ class Fsdp1Unit(Unit):
             torch.is_autocast_enabled()
             or torch.is_autocast_cpu_enabled()
             or not any(each._uses_param_mixed_precision for each in _handles_in(module))
+        )
+
+    def _has_usable_views(self, module: nn.Module, tensors: list[Any]) -> bool:
+        """Whether a forward has left views that these inputs fit, of all that ``module`` needs."""
+        handle = self.fsdp._handle
+        if self.is_summoned() or not self.shows_whole_weights() or _handles_in(module):
+            return False
+        if handle is None or handle._force_full_precision or handle._prefetched:
+            return False
+        if not handle.uses_sharded_strategy:  # its low-precision copy is freed after a forward
+            if (
+                handle._uses_param_mixed_precision
+                or handle._offload_params
+                or not storage_is_current(handle)
+            ):
+                return False
+        elif not any(each is not None for each in self.shown_copies()):
+            return False
+        return all(
+            each.device == handle.device
+            and (each.dtype == handle._fwd_bwd_param_dtype or not each.is_floating_point())
+            for each in tensors_in(tensors)
         )
 
     def _through_forward(self, work: Work, tensors: list[Any]) -> Any:
@@ -264,7 +355,7 @@ class Fsdp1Unit(Unit):
         if must_gather(handle) or (
             handle.uses_sharded_strategy and handle._uses_param_mixed_precision
         ):
-            meet([self.fsdp.process_group], self.fsdp.compute_device, self.path, caller, override)
+            meet([self.fsdp.process_group], self.fsdp.compute_device, self.topic, caller, override)
 
     def summoned(
         self,
@@ -380,6 +471,9 @@ class Fsdp1Unit(Unit):
         flat_grad = flat_param.grad
         if flat_grad is not None and flat_grad.shape != flat_param.shape:
             raise NotReduced
+        if not handle._use_orig_params and len(positions) == len(self.sharded_weights):
+            yield GradientPiece(flat_param, flat_grad, groups)  # its padding is zero
+            return
         for at in positions:
             info, gradient = flat_param._shard_param_infos[at], None
             if handle._use_orig_params:

@@ -14,23 +14,10 @@ from ..patching.patcher import Function, Patcher
 
 
 def install(patcher: Patcher) -> None:
-    group = _fsdp_param_group.FSDPParamGroup
-    patcher.wrap(group, "__init__", _number, takes=["self", "params", "modules", "mesh_info"])
     patcher.wrap(
         _fsdp_param_group, "foreach_all_gather", _check_gather, takes=["fsdp_params", "group"]
     )
     patcher.wrap(_fsdp_param_group, "foreach_reduce", _check_reduction, takes=["fsdp_params"])
-
-
-def _number(original: Function) -> Function:
-    """Stock torch has no name for a unit that no other encloses."""
-
-    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
-        original(self, *args, **kwargs)
-        if (group := getattr(self.mesh_info, "shard_process_group", None)) is not None:
-            rank_check.number(UNITS.around(self.modules[0]), group)
-
-    return __init__
 
 
 def _check_gather(original: Function) -> Function:

@@ -81,6 +81,8 @@ def _assign_roles(leader: Fsdp2Unit, members: list[Fsdp2Unit]) -> None:
     leader.take_role(Role.LEADER if _is_nested(leader) else Role.ROOT)
     for member in members:
         member.take_role(Role.MEMBER)
+        for group in groups_of(member.state) if member.keeps_as_a_root else ():
+            group.post_forward_mesh_info = None
 
 
 def _prepare_for_adoption(unit: Fsdp2Unit) -> None:

@@ -11,9 +11,9 @@ from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 from torch.distributed.fsdp._fully_shard._fully_shard import FSDPModule
 
 from ..core.compile import keep_wrappers_out_of_graphs
+from ..core.meeting import number_unit
 from ..core.passes import pause_watching, resume_watching
 from ..core.registry import UNITS, existing_instances
-from ..core.tensors import in_backward
 from ..core.unit import Holder
 from ..core.weights import weight_of
 from ..patching.patcher import Function, Patcher, require
@@ -74,6 +74,8 @@ def _record_weights(original: Function) -> Function:
         original(self, *args, **kwargs)
         if isinstance(unit := UNITS.of(self.modules[0]), Fsdp2Unit):
             unit.add_weights_of(self)
+            if (ranks := getattr(self.mesh_info, "shard_process_group", None)) is not None:
+                unit.number = number_unit(unit.module, ranks)
 
     return __init__
 
@@ -109,8 +111,7 @@ def _announce_unshard(original: Function) -> Function:
 
     def unshard(self: Any, *args: Any, **kwargs: Any) -> Any:
         unit = self._get_fsdp_state().__dict__[UNIT]
-        is_between_passes = unit.is_idle() and unit.tree.forward is None and not in_backward()
-        is_between_passes &= not unit.is_in_outer_call
+        is_between_passes = unit.is_between_passes()
         try:
             pause_watching([unit], refresh_for="unshard() of {}")
             unit.is_gathered_on_request, unit.was_gathered_by_us = True, False

@@ -25,6 +25,7 @@ from ..core.tensors import (
 )
 from ..core.unit import GradientPiece, Layout, NotReduced, StandIn, Unit, Weight, Work
 from ..patching.patcher import lend
+from .casting import casting_only_where_torch_refuses, has_torchs_forward, is_strict_about_dtypes
 from .groups import (
     FORWARD,
     IDLE,
@@ -41,16 +42,6 @@ from .weights import Fsdp2Weight
 
 UNIT = "_overrides_unit"
 _FREEING = ("_to_sharded", "_to_sharded_post_forward")
-_REFUSE_MIXED_DTYPES = (
-    nn.Linear,
-    nn.Bilinear,
-    nn.modules.conv._ConvNd,
-    nn.LayerNorm,
-    nn.MultiheadAttention,
-    nn.RNNBase,
-    nn.RNNCellBase,
-    nn.PReLU,
-)
 
 
 class Fsdp2Unit(Unit):
@@ -67,6 +58,7 @@ class Fsdp2Unit(Unit):
         self._subtree: tuple[int, list[Fsdp2Unit]] = (-1, [])
         self._before_freeing: Callable[[], None] = lambda: None
         self.is_being_built = False
+        self.keeps_as_a_root = False
         self.is_in_call = False
         """Whether a module inside it is running as if from within its forward."""
         self.was_gathered_by_us = False
@@ -212,19 +204,40 @@ class Fsdp2Unit(Unit):
                 self._reduce_whenever_used()
                 output = work(tensors)
         finally:
-            for group in missing:
-                if group.is_unsharded and group._training_state is IDLE and not in_backward():
-                    with group.use_training_state(FORWARD):
-                        group.reshard()  # if reshard_after_forward says so
+            _reshard_as_set(missing)
         return state._register_pre_backward_hook(output)
+
+    def shows_whole_weights(self) -> bool:
+        return not self.was_gathered_by_us and all(
+            each.is_unsharded for each in groups_of(self.state)
+        )
+
+    @contextlib.contextmanager
+    def kept_meanwhile(self) -> Iterator[None]:
+        self.state._lazy_init()  # which decides the setting that is about to be set aside
+        try:
+            with self._held():
+                yield
+        finally:
+            _reshard_as_set(groups_of(self.state))
+
+    def prepare_backward_of(self, output: Any) -> Any:
+        return self.state._register_pre_backward_hook(output)
+
+    def keep_weights_as_a_root(self) -> None:
+        self.keeps_as_a_root = getattr(self.state, "_auto_reshard_after_forward", True)
 
     def run_inner(self, module: nn.Module, work: Work, tensors: list[Any]) -> Any:
         self.state._lazy_init()
         missing = [group for group in groups_of(self.state) if must_gather(group)]
+        # A subclass with its own forward may compute in float32 on purpose.
+        is_customised = is_strict_about_dtypes(module) and not has_torchs_forward(module)
+        if is_customised:
+            work = casting_only_where_torch_refuses(work, self.state._mp_policy)
         if not missing and not self.was_gathered_by_us and not in_backward():
             return self._run_inner_as_on_stock(module, work, tensors)
         (tensors,), _ = on_device((tensors,), {}, self.state._device)
-        tensors = self.cast_inputs(tensors)
+        tensors = tensors if is_customised else self.cast_inputs(tensors)
         for group in missing:
             if group.post_forward_mesh_info is not None:  # so that its backward frees it early
                 (tensors,), _ = group._register_post_backward_hook((tensors,), {})
@@ -234,7 +247,7 @@ class Fsdp2Unit(Unit):
     def _run_inner_as_on_stock(self, module: nn.Module, work: Work, tensors: list[Any]) -> Any:
         """The unit's forward left its weights gathered, so many such calls work on stock torch."""
         autocasts = torch.is_autocast_enabled() or torch.is_autocast_cpu_enabled()
-        if isinstance(module, _REFUSE_MIXED_DTYPES) and not autocasts:
+        if is_strict_about_dtypes(module) and has_torchs_forward(module) and not autocasts:
             tensors = self.cast_inputs(tensors)
         entries = (self, *self.ancestors())
         if expects_backward(tensors_in(tensors)) and any(
@@ -271,7 +284,7 @@ class Fsdp2Unit(Unit):
         """Have a backward reduce the gradients even if it comes through no output of any unit."""
         # Without gradients too, if it is our gather: the weights may be used as tensors afterwards.
         if (torch.is_grad_enabled() or self.was_gathered_by_us) and not self.weight_hooks:
-            hook = functools.partial(_join_backward, weakref.ref(self.state))
+            hook = functools.partial(_join_backward, weakref.ref(self))
             copies = [param._unsharded_param for param in self._params()]
             torch.utils.hooks.unserializable_hook(hook)
             self.weight_hooks = [copy.register_hook(hook) for copy in copies if copy.requires_grad]
@@ -443,9 +456,21 @@ class Fsdp2Unit(Unit):
                 holder._training_state = IDLE
 
 
-def _join_backward(state: weakref.ref[State], _gradient: torch.Tensor) -> None:
-    if (alive := state()) is not None:
-        alive._register_root_post_backward_final_callback()
+def _reshard_as_set(groups: list[Group]) -> None:
+    for group in groups:
+        if group.is_unsharded and group._training_state is IDLE and not in_backward():
+            with group.use_training_state(FORWARD):
+                group.reshard()  # if reshard_after_forward says so
+
+
+def _join_backward(reference: weakref.ref[Fsdp2Unit], _gradient: torch.Tensor) -> None:
+    if (unit := reference()) is None:
+        return
+    is_expected = unit.state._state_ctx.post_backward_final_callback_queued or unit.tree.awaiting
+    reduces = any(group.reduce_grads for group in groups_of(unit.state))
+    if reduces and not is_expected and unit.shows_whole_weights():
+        unit.meet_to_reduce()  # on stock torch, one rank could do this alone
+    unit.state._register_root_post_backward_final_callback()
 
 
 def _first_gather(group: Any) -> None:

@@ -18,6 +18,7 @@ from _torch_overrides_switch import read_switch
 from ..features.calls import wrapper_of
 from ..features.clipping import clip_grad_norm_
 from ..features.make_root.root import lacks_root, make_root, root_of, roots_in
+from ..features.make_root.survey import is_one_unit_in_effect, sole_top_unit
 from ..features.no_sync import no_sync
 from ..patching.activation import ACTIVATION
 from ..patching.patcher import Function, Patcher
@@ -111,8 +112,17 @@ def _give_a_root(original: Function) -> Function:
     return set_up
 
 
+def _may_act_on(model: nn.Module) -> bool:
+    return lacks_root(model) and read_switch(OPT_OUT) is not False
+
+
+def _has_a_plain_top(model: nn.Module) -> bool:
+    """Whether all its gradients are reduced, although Fabric finds no FSDP wrapper on top."""
+    return bool(roots_in(model)) or (_may_act_on(model) and is_one_unit_in_effect(model))
+
+
 def _make_root_if_wanted(model: nn.Module) -> None:
-    if not lacks_root(model) or read_switch(OPT_OUT) is False:
+    if not _may_act_on(model) or is_one_unit_in_effect(model):
         return
     try:
         root = root_of(make_root(model))
@@ -124,6 +134,10 @@ def _make_root_if_wanted(model: nn.Module) -> None:
             stacklevel=4,
         )
         return
+    if (top_unit := sole_top_unit(model)) is not None:
+        top_unit.keep_weights_as_a_root()
+    if root is not None:
+        root.meet_before_lone_reductions(f" To keep such parameters rank-local, set {OPT_OUT}=0.")
     if root is not None and root.loose.parameters and dist.get_rank() == 0:
         _logger.warning(
             "torch_overrides: synchronising %d parameters of %s that are outside every FSDP unit "
@@ -147,7 +161,7 @@ def _clip_without_a_wrapper(original: Function) -> Function:
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        if not roots_in(module):
+        if not _has_a_plain_top(module):
             return original(self, module, optimizer, max_norm, norm_type, *args, **kwargs)
         self.precision.unscale_gradients(optimizer)
         error_if_nonfinite = args[0] if args else kwargs.get("error_if_nonfinite", True)
@@ -163,7 +177,7 @@ def _accumulate_without_a_wrapper(original: Function) -> Function:
 
     def no_backward_sync(self: Any, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         enabled = args[0] if args else kwargs.get("enabled", True)
-        if enabled and roots_in(module):
+        if enabled and _has_a_plain_top(module):
             return no_sync(module)
         return original(self, module, *args, **kwargs)
 

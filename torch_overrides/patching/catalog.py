@@ -95,7 +95,8 @@ OVERRIDES = (
         wraps="_runtime_utils._lazy_init _runtime_utils._share_state_and_init_handle_attrs "
         "FlatParamHandle.init_flat_param_attributes FullyShardedDataParallel.no_sync "
         "FullyShardedDataParallel.clip_grad_norm_ FullyShardedDataParallel.register_comm_hook "
-        "FullyShardedDataParallel.check_is_root _runtime_utils._parent_state† "
+        "FullyShardedDataParallel.check_is_root FullyShardedDataParallel.fsdp_modules "
+        "_runtime_utils._parent_state† "
         "_unshard_param_utils._get_fsdp_root_states_with_modules†",
         remove_when="FSDP1 is gone",
         upstream=f"{_PYTORCH}/113496",
@@ -176,7 +177,7 @@ OVERRIDES = (
     Override(
         "generate",
         'generate() raises "\'weight\' must be 2-D" or "mixed torch.Tensor and DTensor"',
-        "features.methods:install_generate",
+        "features.generate:install",
         wraps="",
         remove_when="the libraries that define generate() register it",
         upstream=f"{_PYTORCH}/124019",
@@ -186,7 +187,7 @@ OVERRIDES = (
         "calls",
         "calling an embedding, a head or a backbone raises those errors too",
         "features.calls:install",
-        wraps="Module.compile",
+        wraps="Module.compile Module.__setstate__",
         remove_when="FSDP gathers for any module that it has sharded",
         upstream=f"{_PYTORCH}/124019",
         needs=("fsdp1_entry or fsdp2_entry",),
@@ -230,8 +231,7 @@ OVERRIDES = (
         "fsdp2_rank_check",
         "ranks that disagree about their next FSDP2 collective hang, or mix weights",
         "fsdp2.rank_check:install",
-        wraps="FSDPParamGroup.__init__ _fsdp_param_group.foreach_all_gather "
-        "_fsdp_param_group.foreach_reduce",
+        wraps="_fsdp_param_group.foreach_all_gather _fsdp_param_group.foreach_reduce",
         remove_when="torch has such a mode",
         needs=("fsdp2_structure",),
         exists_if=f"{FSDP}.fully_shard",

@@ -8,12 +8,19 @@ from typing import Any
 import torch
 
 from ...core.meeting import meet
+from ...core.notices import log_once
 from ...core.tensors import is_dtensor
 from ...core.unit import Unit
 from ...core.weights import weight_of
 from .copies import Copy
 from .operation import observer_of
 from .watch import WATCHES
+
+_SHARDS_INSTEAD = (
+    "an optimizer was given weights that a forward had left gathered, and holds their shards "
+    "instead: it trains the model, with gradients averaged over the ranks. To fit a layer on each "
+    "rank apart, train a plain copy of it."
+)
 
 
 def shard_behind(tensor: Any) -> Any:
@@ -51,7 +58,7 @@ def reduce_stray_gradients(unit: Unit, action: str) -> None:
     """
     if unit.has_stray_gradients():
         layout, caller = unit.layouts()[0], f"{action} of {unit.path}"
-        meet(layout.groups, layout.device, f"reduce/{unit.path}", caller, "stale_weights")
+        meet(layout.groups, layout.device, f"reduce/{unit.topic}", caller, "stale_weights")
         unit.reduce_stray_gradients()
 
 
@@ -71,6 +78,8 @@ def put_shards_in_group(optimizer: torch.optim.Optimizer, group: dict[str, Any])
             held = {id(each) for other in optimizer.param_groups for each in other["params"]}
         if shard is param or id(shard) not in (held or ()):
             replaced.append((*name, shard) if name else shard)
+            if shard is not param:
+                log_once(_SHARDS_INSTEAD)
         elif name:
             group.setdefault("param_names", [])  # in case no entry is left to show that
     group["params"] = replaced

@@ -50,7 +50,7 @@ class Freshness:
                 return
         layouts = [layout for unit in kept for layout in unit.layouts()]
         caller = f"After an edit of the weights, {purpose.format(units[0].path)}"
-        groups, topic = [layout.groups[0] for layout in layouts], f"edited/{kept[0].path}"
+        groups, topic = [layout.groups[0] for layout in layouts], f"edited/{kept[0].topic}"
         meet(groups, layouts[0].device, topic, caller, "stale_weights", advice=_IF_UNSEEN)
         # All of them: where values had to be compared, the ranks may have found different ones.
         for unit in kept:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 import torch
 
+from ...core.notices import log_once
 from ...core.tensors import version_of
 from ...core.unit import Unit
 from ...core.weights import ShardedWeight
@@ -53,7 +54,7 @@ class Watch:
             pairs = [pair for pair in zip(copies, self._observers) if pair[0] is not None]
             self._copies, self._watched_copies = copies, WatchedTensors(pairs)  # type: ignore[arg-type]
         if self.shard_edits is not None:
-            self.unit.call_before_freeing(self.end)
+            self.unit.call_before_freeing(self._before_freeing)
             self.shard_edits.switch_on()
         self._versions_when_shown = self._shown_versions() if is_kept else []
         self._watched_copies.switch_on()
@@ -67,6 +68,15 @@ class Watch:
             self.shard_edits.switch_off()
         self._find_unseen_edits()
         self.write_back()
+
+    def _before_freeing(self) -> None:
+        if self.is_on and any(each.was_edited and not each.is_outdated for each in self._touched):
+            log_once(
+                "a gathered weight was edited and then resharded. Stock torch drops such an edit; "
+                "here each rank's shard keeps its part of it. For an edit that is to be dropped, "
+                "call unshard() before making it."
+            )
+        self.end()
 
     def end(self) -> None:
         """Call before the copies are freed. They then stand for their shards."""

@@ -37,6 +37,9 @@ class Reducer:
         self.enabled = True
         self.serial = next(_serials)
         self._after_no_sync, self._skipped = after_no_sync, False
+        self.before_first_lone_reduction: Callable[[], None] | None = None
+        """For a backward that comes through no output of the model or of a unit."""
+        self._came_through_an_output = False
         self._layout = layout
         self._params: list[nn.Parameter] = []
         self._sparse: set[int] = set()
@@ -52,7 +55,7 @@ class Reducer:
             param for param in params if param.is_floating_point() or param.is_complex()
         ]
         self._sparse = {id(param) for param in sparse}
-        hook = self.joining_hook()
+        hook = self.joining_hook(is_for_an_output=False)
         for param in self._params:
             # A frozen parameter takes no hook, but may be unfrozen later.
             trainable = param.requires_grad
@@ -60,16 +63,18 @@ class Reducer:
             self._hooks.append(param.register_post_accumulate_grad_hook(hook))
             param.requires_grad_(trainable)
 
-    def joining_hook(self) -> Callable[[torch.Tensor], None]:
+    def joining_hook(self, is_for_an_output: bool = True) -> Callable[[torch.Tensor], None]:
         """Return a tensor hook that has this reducer run at the end of the backward."""
         # Weakly: the garbage collector cannot see through autograd's hold on a hook.
-        return torch.utils.hooks.unserializable_hook(functools.partial(_join, weakref.ref(self)))
+        hook = functools.partial(_join, weakref.ref(self), is_for_an_output)
+        return torch.utils.hooks.unserializable_hook(hook)
 
-    def join_backward(self) -> None:
+    def join_backward(self, through_an_output: bool) -> None:
         global _running
         self._skipped |= not self.enabled
         if not self.enabled or not self._params:
             return
+        self._came_through_an_output |= through_an_output
         with _lock:
             # The engine drops the callbacks of a backward that raised, which clears the reference.
             backward = _running()
@@ -84,6 +89,10 @@ class Reducer:
             self._after_no_sync()
 
     def reduce(self) -> None:
+        is_lone, self._came_through_an_output = not self._came_through_an_output, False
+        if is_lone and self.before_first_lone_reduction is not None:
+            self.before_first_lone_reduction()
+            self.before_first_lone_reduction = None
         trainable = [param for param in self._params if param.requires_grad]
         bucketed = [(id(param), param.dtype) for param in trainable]
         if bucketed != self._bucketed:
@@ -95,9 +104,9 @@ class Reducer:
             bucket.receive(self._sparse)
 
 
-def _join(reducer: weakref.ref[Reducer], _tensor: torch.Tensor) -> None:
+def _join(reducer: weakref.ref[Reducer], is_for_an_output: bool, _tensor: torch.Tensor) -> None:
     if (alive := reducer()) is not None:
-        alive.join_backward()
+        alive.join_backward(is_for_an_output)
 
 
 class _Backward:

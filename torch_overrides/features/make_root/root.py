@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from ...core.meeting import meet
 from ...core.ranks import layouts_around, raise_together
 from ...core.registry import UNITS, walk
 from ...core.tensors import local, tensors_in
@@ -134,6 +135,15 @@ class MadeRoot:
                 if isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.sparse
             ]
             self.reducer.watch(self.loose.parameters.values(), sparse)
+
+    def meet_before_lone_reductions(self, remedy: str) -> None:
+        """For a root that the user did not ask for: one rank may be training a probe alone."""
+        if self.reducer is not None and self.layout is not None:
+            name = type(self.model).__name__
+            caller = f"A backward through only the parameters of {name} outside its units"
+            self.reducer.before_first_lone_reduction = functools.partial(
+                meet, self.layout.groups, self.layout.device, f"reduce/{name}", caller, "", remedy
+            )
 
     def dissolve(self) -> None:
         self._changes.revert()

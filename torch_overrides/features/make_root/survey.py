@@ -52,6 +52,18 @@ def find_loose(model: nn.Module, ignored: Ignored) -> Loose:
     return loose
 
 
+def sole_top_unit(model: nn.Module) -> Any:
+    """Return the unit that encloses all the others in ``model``, if there is one."""
+    first, *others = dict.fromkeys(map(UNITS.of, UNITS.outermost(model)))
+    return None if others else first
+
+
+def is_one_unit_in_effect(model: nn.Module) -> bool:
+    """Whether one unit holds all that trains. It is then a good root on stock torch."""
+    loose = find_loose(model, ()).parameters.values()
+    return sole_top_unit(model) is not None and not any(each.requires_grad for each in loose)
+
+
 def find_problem(model: nn.Module, loose: Loose) -> str | None:
     on_meta = [
         name

@@ -1,0 +1,217 @@
+"""Let ``generate()`` use its unit's weights, unasked.
+
+It runs as on stock torch until it first reaches a weight that stock would show sharded: by calling
+a module that holds one, or by using one as a tensor. Only then do the ranks meet, once, and the
+unit stays gathered for the rest of the call.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..core.passes import WATCHERS, pause_watching, resume_watching
+from ..core.registry import UNITS
+from ..core.tensors import copy_views_of, is_dtensor, shares_memory, tensors_in
+from ..core.unit import Caller, Unit, Weight, Work
+from ..patching.activation import ACTIVATION
+from ..patching.patcher import Patcher
+from .freshness.observers import WatchedTensors, watch
+from .freshness.operation import Observer, Operation
+from .routing import Routed, defines, route, unroute
+
+_CALLER = Caller("{}.generate()", "generate")
+_DESCRIBE_THE_SHAPE = frozenset(["shape", "ndim", "size", "dim", "__len__"])
+_NEED_NO_WEIGHTS = frozenset(
+    [
+        *("numel", "stride", "element_size", "is_floating_point", "is_complex", "is_contiguous"),
+        *("untyped_storage", "is_inference", "register_hook", "requires_grad_"),
+        *("__reduce_ex__", "__deepcopy__", "__repr__", "__format__"),
+    ]
+)
+
+
+def install(patcher: Patcher) -> None:
+    watcher = _Generations()
+    WATCHERS.append(watcher)
+    patcher.on_revert(lambda: WATCHERS.remove(watcher))
+    patcher.on_revert(_unroute_generate)
+    patcher.on_revert(UNITS.subscribe(_route_generate))
+
+
+def _route_generate(unit: Unit) -> None:
+    # On each module that defines it, so that unwrapped models and PEFT's layers reach it too.
+    for module in (each for top in unit.modules for each in UNITS.plain(top)):
+        is_routed = isinstance(module.__dict__.get("generate"), Routed)
+        if defines(module, "generate") and not is_routed and _can_gather_for(unit, module):
+            route(module, "generate", run_generate, unit.anchor)
+
+
+def _unroute_generate() -> None:
+    tops = (top for unit in UNITS.all() for top in unit.modules)
+    for module in (each for top in tops for each in UNITS.plain(top)):
+        unroute(module, "generate", run_generate)
+
+
+def _can_gather_for(unit: Unit, module: nn.Module) -> bool:
+    return ACTIVATION.is_working(unit.entry_override) and unit.owns_weights_of(module)
+
+
+def run_generate(module: nn.Module, work: Work, tensors: list[Any]) -> Any:
+    unit = UNITS.around(module)
+    if unit is None or not UNITS.owners(module):
+        return work(tensors)  # it has been cut out of the model
+    if unit.generation is not None or not unit.is_between_passes():
+        return work(tensors)
+    if unit.is_gathered_on_request:  # at most, its weights must be cast to fit the inner units'
+        return unit.run(functools.partial(unit.run_inner, module), module, work, tensors, None)
+    return _Generation(unit, module).run(work, tensors)
+
+
+class _Generation:
+    """One call of generate(). It is ``unit.generation`` while it runs."""
+
+    def __init__(self, unit: Unit, module: nn.Module) -> None:
+        self.unit, self.module = unit, module
+        self._has_stepped_in = False
+        self._until_the_end = contextlib.ExitStack()
+        self._watched = WatchedTensors()
+        self.views: list[torch.Tensor] = []
+        """One view of each gathered weight that has been handed out."""
+
+    def run(self, work: Work, tensors: list[Any]) -> Any:
+        unit = self.unit
+        try:
+            pause_watching([unit], refresh_for="generate() in {}")
+            unit.generation = self
+            resume_watching([unit])
+            with self._until_the_end:
+                output = work(tensors)
+                self.switch_off()
+                if self._has_stepped_in or self.views:
+                    output = copy_views_of(output, [*unit.shown_weights(), *self.views])
+                    output = unit.prepare_backward_of(output)
+            return output
+        finally:
+            pause_watching([unit])
+            unit.generation = None
+            resume_watching([unit])
+
+    def step_in(self, groups: list[Any]) -> None:
+        """Call before a gather that stock torch would not issue."""
+        if not self._has_stepped_in:
+            self.unit.meet_for(_CALLER, self.module, groups)
+            self._has_stepped_in = True
+            self._until_the_end.enter_context(self.unit.kept_meanwhile())
+
+    def switch_on(self) -> None:
+        unit, places = self.unit, self.unit.weights()
+        if unit.has_dtensor_shards:  # its copies compute as they are
+            shards = unit.parameters()
+            shown = [shards[place.position] for place in places]
+        else:
+            shown = [] if unit.is_gathered_on_request else unit.shown_weights()
+        self._watched = WatchedTensors(
+            (tensor, _Unreached(self, place))
+            for tensor, place in zip(shown, places)
+            if tensor is not None
+        )
+        self._watched.switch_on()
+
+    def switch_off(self) -> None:
+        self._watched.switch_off()
+
+
+class _Generations:
+    """The ``Watcher`` that keeps FSDP's own work from counting as a use of the weights."""
+
+    def pause(self, units: list[Unit]) -> None:
+        for unit in units:
+            if unit.generation is not None:
+                unit.generation.switch_off()
+
+    def refresh(self, units: list[Unit], purpose: str) -> None:
+        pass
+
+    def resume(self, units: list[Unit]) -> None:
+        for unit in units:
+            if unit.generation is not None:
+                unit.generation.switch_on()
+
+
+class _Unreached(Observer):
+    """Runs an operation on a shard as a call in its unit, with the whole weight in its place."""
+
+    runs_operations = True
+
+    def __init__(
+        self, generation: _Generation, place: Weight | None, is_detached: bool = False
+    ) -> None:
+        """``place`` is None for a view of a whole weight, whose operands may need casting too."""
+        self._generation, self._place, self._is_detached = generation, place, is_detached
+
+    def is_active(self) -> bool:
+        return self._generation.unit.generation is self._generation
+
+    def run(self, operation: Operation) -> Any:
+        unit = self._generation.unit
+        if not self._needs_the_whole(operation):
+            return operation.run()
+        if unit.has_dtensor_shards and operation.name in ("data", "detach"):
+            alias = operation.run()  # as for a state dict, or before full_tensor()
+            watch(alias, _Unreached(self._generation, self._place, is_detached=True))
+            return alias
+        ours = {
+            key: each for key, each in operation.observers.items() if isinstance(each, _Unreached)
+        }
+        others = [each for each in operation.tensors if id(each) not in ours]
+
+        def work(prepared: list[Any]) -> Any:
+            wholes = {
+                id(each): ours[id(each)]._whole(each)
+                for each in operation.tensors
+                if id(each) in ours
+            }
+            operands = {**dict(zip(map(id, others), prepared)), **wholes}
+            result = operation.run_on(lambda each: operands.get(id(each), each))
+            return self._guard_views(result, list(wholes.values()))
+
+        holder = self._generation.module if self._place is None else self._place.holder
+        return unit.run(unit.run_gathered, holder, work, others, _CALLER)
+
+    def _needs_the_whole(self, operation: Operation) -> bool:
+        name, unit = operation.name, self._generation.unit
+        if operation.written and id(operation.written[0]) in operation.observers:
+            return False  # an edit of the shard
+        if name in _DESCRIBE_THE_SHAPE:
+            return self._place is not None and not unit.has_dtensor_shards  # a DTensor knows it
+        if operation.is_attribute:
+            return name in ("data", "T", "mT")
+        has_other_shards = any(
+            is_dtensor(each) and id(each) not in operation.observers for each in operation.tensors
+        )
+        return not (name in _NEED_NO_WEIGHTS or name.startswith("new_") or has_other_shards)
+
+    def _whole(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self._place is None:
+            return tensor
+        whole = getattr(self._place.holder, self._place.name)
+        return whole.detach() if self._is_detached else whole
+
+    def _guard_views(self, result: Any, wholes: list[torch.Tensor]) -> Any:
+        generation = self._generation
+        if torch.is_grad_enabled() and not generation.unit.has_dtensor_shards:
+            return copy_views_of(result, wholes)  # its backward may come before FSDP1 gathers again
+        for view in tensors_in(result):
+            if any(shares_memory(view, each) for each in wholes):
+                if not any(shares_memory(view, each) for each in generation.views):
+                    generation.views.append(view)
+                if not generation.unit.has_dtensor_shards and not any(
+                    view is each for each in wholes
+                ):
+                    watch(view, _Unreached(generation, None))
+        return result
