@@ -6,6 +6,7 @@ import argparse
 import contextlib
 import datetime
 import functools
+import itertools
 import os
 import statistics
 import sys
@@ -34,6 +35,7 @@ from benchmarks.measure import (
     time_ratio,
     warmed,
 )
+from benchmarks.meetings import store_operations
 from benchmarks.models import Gpt, Tiny, device, shard, tokens, training_step
 
 APIS = (1, 2)
@@ -163,6 +165,16 @@ def _wrap_and_touch(plain: nn.Module, api: int) -> None:
             unit(x)
 
 
+def meetings(_pairs: int) -> None:
+    """Count store operations, on a TCPStore with a thread for each rank."""
+    if dist.get_rank() == 0:
+        for ranks, absent in itertools.product((16, 64, 256), (0, 1)):
+            title = f"A meeting of {ranks} simulated ranks, {absent} absent"
+            most = max(store_operations(ranks, absent))
+            report(title, "", f"at most {most} store operations a rank, apart from polling")
+    dist.barrier()
+
+
 def made_root(pairs: int) -> None:
     for api in APIS:
         made, real = torch_overrides.make_root(shard(Gpt(), api, root=False)), shard(Gpt(), api)
@@ -224,6 +236,7 @@ BENCHMARKS = {
         optimizers,
         calls,
         save,
+        meetings,
         made_root,
         generate,
         wrapping,

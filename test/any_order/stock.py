@@ -10,7 +10,6 @@ DELIBERATE = {
     "Weights were edited or stepped while a forward had left them gathered": lambda edited, **_: (
         edited
     ),
-    "`generate()` also gathers its module's weights": lambda how, **_: "generate" in how,
     "`summon_full_params` on a layer that is no unit": lambda action, **_: action == "summon",
     "FSDP1 under mixed precision, outside `forward`": lambda config, is_whole_forward, **_: (
         config["api"] == 1 and config["mixed_precision"] and not is_whole_forward
@@ -69,7 +68,6 @@ class Comparison:
         if worse := worse_than(ours, stock):
             facts = {
                 "action": action,
-                "how": arguments.get("how", ""),
                 "config": self._config,
                 "edited": self._edited,
                 "is_whole_forward": ours[0].is_whole_forward,

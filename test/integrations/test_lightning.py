@@ -15,9 +15,9 @@ from torch.testing._internal.common_utils import (
     subtest,
 )
 
-from harness.case import RankTest, control, device
+from harness.case import RankTest, control, device, fault, standalone
 from harness.libraries import fsdp_strategy
-from harness.models import Block
+from harness.models import Block, Leaf
 from harness.recording import collectives_of
 from harness.twins import Twins
 
@@ -103,6 +103,51 @@ class TestFabric(RankTest):
         twins = hand_wrapped(launch())
         self.assertNotIn("allreduce", [kind for kind, _ in collectives_of(twins.backward)])
         self.assertTrue(twins.model.decoder.check_is_root())
+
+    def one_sharded_child(self, fabric, outside):
+        def set_up(task, _):
+            task[0] = FSDP(task[0], device_id=device())
+            return fabric.setup_module(task)
+
+        twins = Twins(net=lambda: nn.Sequential(Block(), outside), sharder=set_up)
+        twins.run_backward = fabric.backward
+        return twins
+
+    @control
+    @parametrize("trains_outside", [False, True])
+    def test_a_sole_top_unit_stays_gathered_for_uneven_validation(self, trains_outside):
+        twins = self.one_sharded_child(launch(), Leaf().requires_grad_(trains_outside))
+        twins.model(twins.batches()[0]) if trains_outside else twins.infer()
+        for _ in range(1 + self.rank):
+            with torch.no_grad():
+                self.assertEqual(collectives_of(lambda: twins.model(twins.batches()[0])), [])
+
+    @control
+    def test_each_rank_keeps_its_own_frozen_teacher(self):
+        teacher = Leaf().requires_grad_(False)
+        teacher.bias.fill_(self.rank)
+        twins = self.one_sharded_child(launch(), teacher)
+        self.assertEqual(set(twins.plain[1].bias.tolist()), {self.rank})
+
+    @fault("no_backward_sync|Blocking backward sync")
+    def test_fabric_accumulates_and_clips_beside_one_sharded_child(self):
+        fabric = launch()
+        twins = self.one_sharded_child(fabric, nn.Tanh())
+        with fabric.no_backward_sync(twins.model):
+            twins.backward()
+        twins.backward()
+        norm = fabric.clip_gradients(twins.model, twins.optimizers[0], max_norm=0.01)
+        self.assertEqual(norm, nn.utils.clip_grad_norm_(twins.twin.parameters(), 0.01))
+        twins.assert_same()
+
+    @standalone
+    def test_a_probe_that_one_rank_trains_gets_an_error(self):
+        twins = self.one_sharded_child(launch(), Leaf())
+        twins.train()
+        os.environ["TORCH_OVERRIDES_TIMEOUT"] = "0.5"
+        if self.rank == 0:
+            with self.assertRaisesRegex(RuntimeError, "rank 1 did not.*OVERRIDES_LIGHTNING=0"):
+                twins.plain[1](twins.batches()[0]).sum().backward()
 
     def test_a_model_that_make_root_refuses_runs_as_before(self):
         fabric = launch()

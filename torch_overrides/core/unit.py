@@ -212,6 +212,10 @@ class Unit(abc.ABC):
     @abc.abstractmethod
     def is_in_forward(self) -> bool: ...
 
+    def needs_no_help(self) -> bool:
+        """Whether a call of any module inside can run just as it is."""
+        return self.is_in_forward()
+
     def has_flat_shards(self) -> bool:
         """Whether its parameters are plain tensors that hold only this rank's piece."""
         return False

@@ -40,7 +40,7 @@ class _Guard:
     @traced
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         call = self.compiled or self.module._call_impl
-        if is_tracing() or (owner := self.outside.owner.unit) is None or owner.is_in_forward():
+        if is_tracing() or (owner := self.outside.owner.unit) is None or owner.needs_no_help():
             return call(*args, **kwargs)
         return call_with_tensors_apart(self.outside, self.module, lambda: call, args, kwargs)
 

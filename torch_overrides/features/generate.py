@@ -115,6 +115,7 @@ class _Generation:
             shown = [shards[place.position] for place in places]
         else:
             shown = [] if unit.is_gathered_on_request else unit.shown_weights()
+        self._watched.switch_on()  # generate() may hold one of FSDP1's earlier views
         self._watched = WatchedTensors(
             (tensor, _Unreached(self, place))
             for tensor, place in zip(shown, places)

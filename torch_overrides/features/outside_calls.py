@@ -12,6 +12,10 @@ from torch.fx import _symbolic_trace
 from ..core.tensors import copy_views_of, in_backward, is_dtensor, tensors_in
 from ..core.unit import Caller, Unit, Work
 
+_is_fx_tracing = (
+    getattr(_symbolic_trace, "is_fx_symbolic_tracing", None) or _symbolic_trace.is_fx_tracing
+)
+
 
 class OutsideCalls:
     """Runs one module's calls that come from outside its owner's forward."""
@@ -27,7 +31,7 @@ class OutsideCalls:
         is_repeat_from_inside = (
             in_backward() and not owner.is_idle() and dtypes not in self._input_dtypes
         )
-        is_symbolic = _symbolic_trace._is_fx_tracing_flag  # it computes nothing, on any one rank
+        is_symbolic = _is_fx_tracing()  # it computes nothing, on any one rank
         if is_repeat_from_inside or is_symbolic or _computes_on_shards(owner, inputs):
             return work(tensors)
         if not owner.owns_weights_of(module):

@@ -36,7 +36,7 @@ class Routed:
     @traced
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         owner = self.owner
-        if owner is None or not (is_tracing() or owner.unit is None or owner.unit.is_in_forward()):
+        if owner is None or not (is_tracing() or owner.unit is None or owner.unit.needs_no_help()):
             return call_with_tensors_apart(self.runner, self.__self__, self._inner, args, kwargs)
         if self.is_a_plain_method:
             return getattr(type(self.__self__), self.name)(self.__self__, *args, **kwargs)

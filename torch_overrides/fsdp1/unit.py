@@ -191,6 +191,9 @@ class Fsdp1Unit(Unit):
         handle = self.fsdp._handle  # None while inference runs inside a summon
         return handle is None or handle._training_state is HandleTrainingState.FORWARD
 
+    def needs_no_help(self) -> bool:
+        return self.is_in_forward() or (self.is_summoned() and len(self.subtree()) == 1)
+
     def is_idle(self) -> bool:
         return self.fsdp.training_state is TrainingState.IDLE
 

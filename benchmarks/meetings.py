@@ -1,0 +1,61 @@
+"""Meetings of many simulated ranks: a thread and a connection each, on a real TCPStore."""
+
+from __future__ import annotations
+
+import datetime
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch.distributed as dist
+
+from torch_overrides.core.rendezvous import Note, Outcome, Rendezvous
+
+
+def start_store() -> dist.TCPStore:
+    return dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+
+
+class CountingClient:
+    """Counts a rank's operations, but for those that only ask for the verdict or the token."""
+
+    def __init__(self, server: dist.TCPStore) -> None:
+        self._store = dist.TCPStore(
+            "127.0.0.1", server.port, timeout=datetime.timedelta(seconds=60)
+        )
+        self.operations = 0
+
+    def __getattr__(self, name: str) -> Any:
+        def counted(key: str, *args: Any) -> Any:
+            is_poll = name == "compare_set" and args[0] == "" and key.endswith(("verdict", "token"))
+            self.operations += not is_poll
+            return getattr(self._store, name)(key, *args)
+
+        return counted
+
+
+def start_job(server: dist.TCPStore, ranks: list[int]) -> list[Rendezvous]:
+    return [Rendezvous(CountingClient(server), ranks, rank) for rank in ranks]
+
+
+def attend_together(
+    present: list[Rendezvous], timeout: float, note: str = "alike"
+) -> list[Outcome]:
+    """``note`` may hold ``{}`` for the rank."""
+
+    def attend(each: Rendezvous) -> Outcome:
+        return each.attend("topic", timeout, Note(note.format(each.rank), ""))
+
+    with ThreadPoolExecutor(len(present)) as pool:
+        return list(pool.map(attend, present))
+
+
+def store_operations(ranks: int, absent: int) -> list[int]:
+    """Return each rank's count for one meeting of a job that has met before."""
+    server = start_store()
+    job = start_job(server, list(range(ranks)))
+    assert not any(each.missing for each in attend_together(job, timeout=60))
+    for each in job:
+        each.store.operations = 0
+    outcomes = attend_together(job[absent:], timeout=3 if absent else 60)
+    assert all(each.missing == list(range(absent)) for each in outcomes)
+    return [each.store.operations for each in job[absent:]]
