@@ -1,8 +1,7 @@
-"""Meetings of many simulated ranks: a thread and a connection each, on a real TCPStore."""
+"""Meetings of many simulated ranks: a thread each, on one connection to a real TCPStore."""
 
 from __future__ import annotations
 
-import datetime
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -19,9 +18,7 @@ class CountingClient:
     """Counts a rank's operations, but for those that only ask for the verdict or the token."""
 
     def __init__(self, server: dist.TCPStore) -> None:
-        self._store = dist.TCPStore(
-            "127.0.0.1", server.port, timeout=datetime.timedelta(seconds=60)
-        )
+        self._store = server
         self.operations = 0
 
     def __getattr__(self, name: str) -> Any:

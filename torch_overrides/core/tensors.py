@@ -76,7 +76,7 @@ def passing_on_writes(given: Any, cast: Any) -> Iterator[None]:
     Each argument is a call's ``(args, kwargs)``.
     """
     values = ([*args, *kwargs.values()] for args, kwargs in (given, cast))
-    copies = [
+    copies: list[tuple[Any, Any, Any]] = [
         (own, copy, dict(copy) if isinstance(copy, dict) else list(copy))
         for own, copy in zip(*values)
         if own is not copy and type(own) in (dict, list) and type(copy) is type(own)

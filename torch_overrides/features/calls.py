@@ -161,7 +161,7 @@ def _guard_the_compiled_wrapper(original: Function) -> Function:
         with contextlib.ExitStack() as stack:
             if isinstance(forward, Routed) and isinstance(forward.runner, OutsideCalls):
                 why = "dynamo decides how to compile a module by its forward's type and file"
-                stack.enter_context(lend(mod, why=why, forward=forward.__wrapped__))  # type: ignore[attr-defined]
+                stack.enter_context(lend(mod, why=why, forward=forward.__wrapped__))
             original(self, mod, *args, **kwargs)
         if isinstance(guard, _Guard):
             self.__dict__[_CALL] = _Guard(self, guard.outside)

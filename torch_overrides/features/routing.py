@@ -40,7 +40,7 @@ class Routed:
             return call_with_tensors_apart(self.runner, self.__self__, self._inner, args, kwargs)
         if self.is_a_plain_method:
             return getattr(type(self.__self__), self.name)(self.__self__, *args, **kwargs)
-        return self.__wrapped__(*args, **kwargs)  # type: ignore[attr-defined]
+        return self.__wrapped__(*args, **kwargs)
 
     # The rest makes it pass for the method, with code that inspects, scripts or exports a module.
 
