@@ -3,6 +3,7 @@
 import copy
 import inspect
 import os
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -68,8 +69,10 @@ class TestGenerate(RankTest):
     @control
     @needs("fsdp2")
     def test_it_takes_full_tensors(self):
-        twins = Twins(2, generating(lambda self, _: self.head.weight.detach().full_tensor()))
-        self.assertEqual(twins.model.generate(None), twins.twin.head.weight)
+        twins = Twins(
+            2, generating(lambda self, _: self.head.weight.data.to(torch.double).full_tensor())
+        )
+        self.assertEqual(twins.model.generate(None), twins.twin.head.weight.double())
 
     @control
     def test_it_summons_its_wrapper(self):
@@ -84,7 +87,7 @@ class TestGenerate(RankTest):
     @control
     @parametrize("api", apis())
     def test_one_rank_generates_with_no_sharded_weight(self, api):
-        twins = Twins(api, generating(lambda self, x: x.to(self.head.weight.device) * 2))
+        twins = Twins(api, generating(lambda self, x: x.type_as(self.head.weight) * 2))
         if self.rank == 0:
             self.assertEqual(meetings_of(lambda: twins.infer(generate)), 0)
 
@@ -92,6 +95,7 @@ class TestGenerate(RankTest):
     def test_it_uses_a_weight_as_a_tensor_and_meets_once(self, api):
         def decode(self, x):
             weight = self.head.weight
+            x = x * weight.numel() / WIDTH**2
             for _ in range(2):
                 x = self.encoder(x) @ weight.T + self.head.bias[: weight.shape[0]]
             return x
@@ -101,6 +105,16 @@ class TestGenerate(RankTest):
             self.assertLessEqual(meetings_of(lambda: twins.infer(generate)), 1)
             twins.train(steps=1)
             twins.train(generate, resharded=False)
+
+    @parametrize("api", apis())
+    def test_it_bans_a_token_by_editing_the_bias(self, api):
+        @torch.no_grad()
+        def ban(self, x):
+            self.head.bias[0] = -9
+            return self.head(x)
+
+        for config in CONFIGS[api]:
+            Twins(api, generating(ban), **config).infer(generate)
 
     @parametrize("api", apis())
     def test_a_nested_unit_is_gathered_once_and_freed(self, api):
@@ -188,6 +202,18 @@ class TestInnerCalls(RankTest):
         self.assertEqual((totals["calls"].item(), len(seen)), (2 - casts_itself, 3 - casts_itself))
         self.assertTrue(totals["other"] is zero is seen[0])
 
+    def test_a_dict_that_was_left_alone_is_cast_where_it_must_be(self):
+        class Adding(Leaf):
+            def forward(self, x, more=None):
+                return super().forward(x) + (super().forward(more["x"]) if more else 0)
+
+        precision = MixedPrecision(torch.float32)
+        twins = Twins(
+            net=lambda: nn.Sequential(Adding()).double(), by_hand=True, mixed_precision=precision
+        )
+        twins.infer()
+        twins.train(lambda model, x: model[0](x.float() if model is twins.model else x, {"x": x}))
+
     @control
     @parametrize("api", apis())
     def test_threads_call_the_gathered_head(self, api):
@@ -216,6 +242,7 @@ class TestInnerCalls(RankTest):
             self.assertTrue(inspect.ismethod(ours) and ours.__self__ is twins.plain)
             self.assertEqual(inspect.getfullargspec(ours), inspect.getfullargspec(plain))
             self.assertEqual(inspect.signature(ours), inspect.signature(plain))
+            self.assertIs(weakref.WeakMethod(ours)().__self__, twins.plain)
             self.assertIs(ours.__code__, plain.__code__)
         self.assertFalse(twins.model.head._compiled_call_impl)
 

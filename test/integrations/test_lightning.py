@@ -141,6 +141,14 @@ class TestFabric(RankTest):
         twins.assert_same()
 
     @standalone
+    def test_unfreezing_what_was_left_outside_warns_once(self):
+        twins = self.one_sharded_child(launch(), Leaf().requires_grad_(False))
+        twins.plain[1].requires_grad_(True)
+        with self.our_warnings() as warned:
+            twins.infer(), twins.infer()
+        self.assertEqual(["1.weight was unfrozen" in each for each in warned], [True])
+
+    @standalone
     def test_a_probe_that_one_rank_trains_gets_an_error(self):
         twins = self.one_sharded_child(launch(), Leaf())
         twins.train()

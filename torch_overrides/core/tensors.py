@@ -79,7 +79,7 @@ def passing_on_writes(given: Any, cast: Any) -> Iterator[None]:
     copies: list[tuple[Any, Any, Any]] = [
         (own, copy, dict(copy) if isinstance(copy, dict) else list(copy))
         for own, copy in zip(*values)
-        if own is not copy and type(own) in (dict, list) and type(copy) is type(own)
+        if own is not copy and isinstance(own, (dict, list)) and type(copy) is type(own)
     ]
     yield
     for own, copy, before in copies:

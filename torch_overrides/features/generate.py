@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -25,10 +26,14 @@ from .freshness.operation import Observer, Operation
 from .routing import Routed, defines, route, unroute
 
 _CALLER = Caller("{}.generate()", "generate")
-_DESCRIBE_THE_SHAPE = frozenset(["shape", "ndim", "size", "dim", "__len__"])
+_DESCRIBE_THE_SHAPE = frozenset(["shape", "ndim", "size", "dim", "numel", "__len__"])
+# What code does to a DTensor before it takes full_tensor() itself, as to fill an inference engine.
+_KEEP_THE_SHARD = frozenset(
+    ["data", "detach", "clone", "contiguous", "to", "cpu", "float", "half", "bfloat16"]
+)
 _NEED_NO_WEIGHTS = frozenset(
     [
-        *("numel", "stride", "element_size", "is_floating_point", "is_complex", "is_contiguous"),
+        *("stride", "element_size", "is_floating_point", "is_complex", "is_contiguous"),
         *("untyped_storage", "is_inference", "register_hook", "requires_grad_"),
         *("__reduce_ex__", "__deepcopy__", "__repr__", "__format__"),
     ]
@@ -150,10 +155,13 @@ class _Unreached(Observer):
     runs_operations = True
 
     def __init__(
-        self, generation: _Generation, place: Weight | None, is_detached: bool = False
+        self, generation: _Generation, place: Weight | None, redo: Callable[[], Any] | None = None
     ) -> None:
-        """``place`` is None for a view of a whole weight, whose operands may need casting too."""
-        self._generation, self._place, self._is_detached = generation, place, is_detached
+        """``place`` is None for a view of a whole weight, whose operands may need casting too.
+
+        ``redo`` computes from the whole weight what was computed from its shard.
+        """
+        self._generation, self._place, self._redo = generation, place, redo
 
     def is_active(self) -> bool:
         return self._generation.unit.generation is self._generation
@@ -162,10 +170,18 @@ class _Unreached(Observer):
         unit = self._generation.unit
         if not self._needs_the_whole(operation):
             return operation.run()
-        if unit.has_dtensor_shards and operation.name in ("data", "detach"):
-            alias = operation.run()  # as for a state dict, or before full_tensor()
-            watch(alias, _Unreached(self._generation, self._place, is_detached=True))
-            return alias
+        if operation.name in _DESCRIBE_THE_SHAPE and self._place is not None:
+            shape = unit.sharded_weights[self._place.position].shape
+            return operation.run_on(lambda _: torch.empty(shape, device="meta"))
+        if (
+            unit.has_dtensor_shards
+            and operation.name in _KEEP_THE_SHARD
+            and len(operation.tensors) == 1
+        ):
+            result, redo = operation.run(), functools.partial(operation.run_on, self._whole)
+            if result is not operation.tensors[0]:
+                watch(result, _Unreached(self._generation, self._place, redo))
+            return result
         ours = {
             key: each for key, each in operation.observers.items() if isinstance(each, _Unreached)
         }
@@ -187,7 +203,13 @@ class _Unreached(Observer):
     def _needs_the_whole(self, operation: Operation) -> bool:
         name, unit = operation.name, self._generation.unit
         if operation.written and id(operation.written[0]) in operation.observers:
-            return False  # an edit of the shard
+            # Only arithmetic means the same on a shard, and a flat parameter's view is none.
+            is_shard = (
+                self._place is None or unit.sharded_weights[self._place.position].shard is not None
+            )
+            return name != "data=" and not (is_shard and operation.is_arithmetic)
+        if name in ("type_as", "to") and id(operation.tensors[0]) not in operation.observers:
+            return False  # the weight only lends its device and dtype
         if name in _DESCRIBE_THE_SHAPE:
             return self._place is not None and not unit.has_dtensor_shards  # a DTensor knows it
         if operation.is_attribute:
@@ -200,8 +222,7 @@ class _Unreached(Observer):
     def _whole(self, tensor: torch.Tensor) -> torch.Tensor:
         if self._place is None:
             return tensor
-        whole = getattr(self._place.holder, self._place.name)
-        return whole.detach() if self._is_detached else whole
+        return self._redo() if self._redo else getattr(self._place.holder, self._place.name)
 
     def _guard_views(self, result: Any, wholes: list[torch.Tensor]) -> Any:
         generation = self._generation

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import operator
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -22,6 +23,10 @@ Runner = Callable[[Any, Work, list[Any]], Any]
 
 class Routed:
     """Stands in a module's ``__dict__`` for the method."""
+
+    def __new__(cls, *args: Any) -> Any:
+        # weakref.WeakMethod rebuilds a method as type(method)(function, instance).
+        return types.MethodType(*args) if len(args) == 2 else super().__new__(cls)
 
     def __init__(self, module: nn.Module, name: str, runner: Runner, owner: Anchor | None) -> None:
         functools.update_wrapper(self, getattr(module, name), updated=())

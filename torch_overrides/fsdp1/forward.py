@@ -9,6 +9,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import _runtime_utils
 from torch.distributed.fsdp._common_utils import HandleTrainingState, TrainingState
 
+from ..core.casting import CastOnRefusal
 from ..core.passes import ForwardPass, Role
 from ..core.streams import order_streams
 from ..core.tensors import expects_backward, in_backward, passing_on_writes, tensors_in
@@ -87,6 +88,8 @@ def _enter(original: Function, unit: Fsdp1Unit, args: Any, kwargs: Any) -> Any:
         if not fsdp._is_root:
             unit.note_entry_dtypes((args, kwargs))
             args, kwargs = unit.root_duties(args, kwargs)
+            if unit.containers_to_leave_alone([*args, *kwargs.values()]):
+                forward.lent.enter_context(CastOnRefusal(fsdp.mixed_precision.param_dtype))
         with passing_on_writes(given, (args, kwargs)):
             output = original(fsdp, *args, **kwargs)
         if unit.role is not Role.ROOT:

@@ -115,26 +115,30 @@ class Fsdp1Unit(Unit):
     def root_duties(self, args: Any, kwargs: Any, over: list[Fsdp1Unit] | None = None) -> Any:
         """Wait for the optimizer's writes, cast buffers, and return the inputs moved and cast."""
         tensors, merge = split_off_tensors(args, kwargs)
-        left_alone = self._containers_to_leave_alone(tensors)
+        left_alone = set(map(id, self.containers_to_leave_alone(tensors)))
         given = [None if id(each) in left_alone else each for each in tensors]
         with self.acting_as_root(over):
             prepared: Any = _runtime_utils._root_pre_forward(self.fsdp, self.fsdp, (given,), {})
         return merge([old if new is None else new for old, new in zip(tensors, prepared[0][0])])
 
-    def _containers_to_leave_alone(self, arguments: list[Any]) -> set[int]:
-        """A cast copies a dict or a list, and what the forward writes to it would be lost.
+    def containers_to_leave_alone(self, arguments: list[Any]) -> list[Any]:
+        """A cast would round what a dict or a list holds, such as a running total.
 
-        If the caller has cast the plain tensors, it knows that stock torch casts nothing here.
+        A caller that passes low-precision inputs knows that stock torch casts nothing here.
         """
-        plain = [each for each in arguments if torch.is_tensor(each) and each.is_floating_point()]
-        dtypes = {each.dtype for each in plain}
-        if (
-            self.role.leads
-            or self.is_in_outer_call
-            or dtypes != {self.fsdp.mixed_precision.param_dtype}
-        ):
-            return set()
-        return {id(each) for each in arguments if isinstance(each, (dict, list))}
+        dtype = self.fsdp.mixed_precision.param_dtype
+        if dtype is None or self.role.leads or self.is_in_outer_call:
+            return []
+
+        def dtypes(value: Any) -> set[torch.dtype]:
+            return {each.dtype for each in tensors_in(value) if each.is_floating_point()}
+
+        plain = dtypes([each for each in arguments if torch.is_tensor(each)])
+        if dtype not in dtypes(arguments) or plain - {dtype}:
+            return []
+        return [
+            each for each in arguments if isinstance(each, (dict, list)) and dtypes(each) - {dtype}
+        ]
 
     def note_entry_dtypes(self, inputs: Any) -> None:
         """Have a recomputation of this direct call cast its inputs."""

@@ -230,8 +230,9 @@ class Fsdp2Unit(Unit):
     def run_inner(self, module: nn.Module, work: Work, tensors: list[Any]) -> Any:
         self.state._lazy_init()
         missing = [group for group in groups_of(self.state) if must_gather(group)]
-        # A subclass with its own forward may compute in float32 on purpose.
+        # A subclass with its own forward may compute in float32 on purpose, and can on stock torch.
         is_customised = is_strict_about_dtypes(module) and not has_torchs_forward(module)
+        is_customised &= not self.was_gathered_by_us and (in_backward() or not missing)
         if is_customised:
             work = casting_only_where_torch_refuses(work, self.state._mp_policy)
         if not missing and not self.was_gathered_by_us and not in_backward():

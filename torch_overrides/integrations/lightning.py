@@ -17,7 +17,13 @@ from _torch_overrides_switch import read_switch
 
 from ..features.calls import wrapper_of
 from ..features.clipping import clip_grad_norm_
-from ..features.make_root.root import lacks_root, make_root, root_of, roots_in
+from ..features.make_root.root import (
+    lacks_root,
+    make_root,
+    root_of,
+    roots_in,
+    warn_when_a_root_is_needed,
+)
 from ..features.make_root.survey import is_one_unit_in_effect, sole_top_unit
 from ..features.no_sync import no_sync
 from ..patching.activation import ACTIVATION
@@ -122,8 +128,10 @@ def _has_a_plain_top(model: nn.Module) -> bool:
 
 
 def _make_root_if_wanted(model: nn.Module) -> None:
-    if not _may_act_on(model) or is_one_unit_in_effect(model):
+    if not _may_act_on(model):
         return
+    if is_one_unit_in_effect(model):
+        return warn_when_a_root_is_needed(model)
     try:
         root = root_of(make_root(model))
     except ValueError as error:  # the script did not ask for make_root, so it must not fail for it

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import warnings
+import weakref
 from typing import Any, TypeVar
 
 import torch
@@ -63,6 +64,25 @@ def lacks_root(model: nn.Module) -> bool:
     """Whether ``model`` holds units, and none stands above them."""
     is_plain_top = model not in UNITS and not UNITS.parents(model)
     return is_plain_top and bool(UNITS.outermost(model))
+
+
+def warn_when_a_root_is_needed(model: nn.Module) -> None:
+    """For a model that is left without one, since all that is outside its top unit is frozen."""
+    frozen, top = survey.find_loose(model, ()).parameters, UNITS.outermost(model)[0]
+    model_reference = weakref.ref(model)
+
+    def check(*_: Any) -> None:
+        name = next((name for name, param in frozen.items() if param.requires_grad), None)
+        if name is not None and (alive := model_reference()) is not None and lacks_root(alive):
+            frozen.clear()
+            warnings.warn(
+                f"torch_overrides: {name} was unfrozen, is outside every FSDP unit, and is NOT "
+                "synchronised. Call torch_overrides.make_root(model) on every rank.",
+                stacklevel=1,
+            )
+
+    if frozen:
+        ACTIVATION.later_changes.on_revert(top.register_forward_pre_hook(check).remove)
 
 
 def roots_in(model: nn.Module) -> list[MadeRoot]:
