@@ -95,9 +95,10 @@ def drop_a_stale_prefetch():
     twins.infer(lambda model, x: model(x, skip=True))
     with torch.no_grad():
         for optimizer in twins.optimizers:
-            for param in optimizer.param_groups[0]["params"]:
-                param.mul_(2)
+            optimizer.param_groups[0]["params"][-1].mul_(2)
+    alias = twins.model.head.bias.data  # so that the next forward writes the shard once more
     twins.train()
+    del alias
 
 
 def adopt_while_reducing():

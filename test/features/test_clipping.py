@@ -120,15 +120,15 @@ class TestClipping(RankTest):
     def test_a_complex_parameter_that_is_ignored_and_one_that_a_single_rank_has(self):
         def make():
             net = Net()
-            net.pole = nn.Parameter(torch.ones(2, dtype=torch.cfloat))
+            net.head.pole = nn.Parameter(torch.ones(2, dtype=torch.cfloat))
             return net
 
-        twins = Twins(net=make, sharder=lambda net, _: shard(net, ignored_states=[net.pole]))
+        twins = Twins(net=make, sharder=lambda net, _: shard(net, ignored_states=[net.head.pole]))
         twins.backward()
         for model in twins:
-            model.pole.grad = torch.full_like(model.pole, 1 + 1j)
+            model.head.pole.grad = torch.full_like(model.head.pole, 1 + 1j)
         self.assertEqual(*(aliased(model.parameters(), 0.01) for model in twins))
-        self.assertEqual(twins.model.pole.grad, twins.twin.pole.grad)
+        self.assertEqual(twins.model.head.pole.grad, twins.twin.head.pole.grad)
         params = [each for each in twins.model.parameters() if self.rank or not each.is_complex()]
         first, *others = from_every_rank(aliased(params, 0.01).item())
         self.assertEqual(others, [first])

@@ -70,10 +70,10 @@ def run_generate(module: nn.Module, work: Work, tensors: list[Any]) -> Any:
     unit = UNITS.around(module)
     if unit is None or not UNITS.owners(module):
         return work(tensors)  # it has been cut out of the model
-    if unit.generation is not None or not unit.is_between_passes():
-        return work(tensors)
     if unit.is_gathered_on_request:  # at most, its weights must be cast to fit the inner units'
         return unit.run(functools.partial(unit.run_inner, module), module, work, tensors, None)
+    if unit.generation is not None or not unit.is_between_passes():
+        return work(tensors)
     return _Generation(unit, module).run(work, tensors)
 
 
