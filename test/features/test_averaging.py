@@ -135,7 +135,7 @@ class TestAveraging(RankTest):
                 model.head.weight.copy_(clone)
         twins.train()
 
-    @fault("storage|differs from the twin's")
+    @fault("storage|exit code 0 but got -11")
     @needs("fsdp2")
     def test_parameters_that_were_listed_after_a_validation(self):
         twins = Twins(2)

@@ -237,6 +237,7 @@ class TestEdits(RankTest):
             twins.step()
             twins.infer()
 
+    @fault("non-leaf Tensor|differs from the twin's")
     @parametrize("api", apis())
     def test_an_optimizer_that_is_built_after_a_forward(self, api):
         for forward in ("infer", "losses"):

@@ -19,7 +19,7 @@ from torch.testing._internal.common_utils import (
     subtest,
 )
 
-from harness.case import RankTest, apis, control, device, needs, standalone
+from harness.case import RankTest, apis, control, device, fault, needs, standalone
 from harness.models import CONFIGS, WIDTH, Block, Leaf, Net, low_precision, wide_net, wrap
 from harness.recording import collectives_of, meetings_of
 from harness.twins import Twins, assert_same_state, through
@@ -136,6 +136,7 @@ class TestGenerate(RankTest):
 
 @instantiate_parametrized_tests
 class TestInnerCalls(RankTest):
+    @fault("DTensor|data is not allocated yet")
     @parametrize("api", apis())
     def test_a_module_that_returns_a_view_of_its_weight(self, api):
         class Table(nn.Embedding):

@@ -21,7 +21,7 @@ class ShardEdits:
     watched, and ``.data`` has a counter of its own, so each such alias is followed.
     """
 
-    def __init__(self, unit: Unit) -> None:
+    def __init__(self, unit: Unit, may_be_aliased: bool) -> None:
         self._unit, self.were_seen = unit, False
         parameters = unit.parameters()
         dtensors = [
@@ -39,7 +39,7 @@ class ShardEdits:
         self._has_no_counters = len(self._counted) < len(counted)
         self.may_be_unseen = False
         """Whether an alias may have been written to in a way that changes no version counter."""
-        self.follow_aliases()
+        self.follow_aliases(may_be_aliased)
 
     def switch_on(self) -> None:
         self._dtensors.switch_on()
@@ -83,10 +83,10 @@ class ShardEdits:
             counter.data = counter.new_empty(0)
         self._followed.append((counter, counter._version))
 
-    def follow_aliases(self) -> None:
+    def follow_aliases(self, may_be_aliased: bool = True) -> None:
         """Start afresh with the aliases that are still alive."""
         self.stop_following()
-        is_aliased = self._unit.has_aliased_shards()
+        is_aliased = may_be_aliased and self._unit.has_aliased_shards()
         for weight in self._unit.sharded_weights:
             for alias in [each() for each in weight.data_aliases] if weight.data_aliases else ():
                 # No memory shows that an empty shard has an alias.

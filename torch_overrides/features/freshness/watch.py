@@ -34,6 +34,8 @@ class Watch:
         self._touched: dict[WriteBack, None] = {}
         self._copy_versions = [0] * len(self._observers)
         """Those of the copies before the pass that gathered them."""
+        self._was_aliased = True
+        """Asked before the gather too, because gloo holds on to its input for a moment after."""
         self._copies: list[torch.Tensor | None] = []
         self._versions_when_shown: list[int] = []
         self._watched_copies = WatchedTensors()
@@ -46,7 +48,8 @@ class Watch:
         if not is_kept:
             self.end()
         elif self.shard_edits is None:
-            self.shard_edits = ShardEdits(self.unit)
+            self.shard_edits = ShardEdits(self.unit, self._was_aliased)
+        self._was_aliased = True
         copies = [] if self.unit.is_gathered_on_request else self.unit.shown_copies()
         if list(map(id, copies)) != list(map(id, self._copies)):
             if copies and is_kept:
@@ -151,6 +154,7 @@ class Watch:
 
     def before_gathering(self) -> None:
         self.end()  # also if a library has freed the copies, unannounced
+        self._was_aliased = self.unit.has_aliased_shards()
         self._copy_versions = [weight.copy_version() for weight in self.unit.sharded_weights]
 
     @torch.no_grad()
