@@ -125,6 +125,7 @@ class TestEdits(RankTest):
             with self.assertRaisesRegex(RuntimeError, "After an edit.* of Net .* rank 1 did not"):
                 twins.infer()
 
+    @needs("storage_use_count")
     @parametrize("api", apis())
     def test_that_no_version_counter_shows(self, api):
         def local(tensor):

@@ -11,6 +11,9 @@ import torch
 if TYPE_CHECKING:
     from .unit import Unit
 
+CAN_COUNT_HOLDERS = hasattr(torch._C, "_storage_Use_Count")
+"""Older releases have this in their CUDA builds only."""
+
 _by_parameter: weakref.WeakValueDictionary[int, ShardedWeight] = weakref.WeakValueDictionary()
 
 
@@ -94,6 +97,11 @@ def weight_of(parameter: torch.Tensor) -> ShardedWeight | None:
 
 
 def count_holders(tensor: torch.Tensor) -> int:
-    """Return how many tensors share the memory of ``tensor``, itself included."""
+    """Return how many tensors share the memory of ``tensor``, itself included.
+
+    Without ``CAN_COUNT_HOLDERS``, return 1.
+    """
+    if not CAN_COUNT_HOLDERS:
+        return 1
     storage = tensor.untyped_storage()
     return torch._C._storage_Use_Count(storage._cdata) - 1  # less this Python object

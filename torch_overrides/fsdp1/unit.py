@@ -407,7 +407,8 @@ class Fsdp1Unit(Unit):
         return must_gather(self.fsdp._handle)
 
     def shown_copies(self) -> list[torch.Tensor | None]:
-        handle = self.fsdp._handle
+        if (handle := self.fsdp._handle) is None:
+            return []
         flat_param, shows_views = handle.flat_param, not handle._use_orig_params
         if not (shows_views or handle._skipped_use_sharded_views) or not is_gathered(handle):
             return []
@@ -422,9 +423,12 @@ class Fsdp1Unit(Unit):
         ]
 
     def shows_shards(self) -> bool:
-        return self.fsdp._handle._training_state is HandleTrainingState.IDLE
+        handle = self.fsdp._handle
+        return handle is not None and handle._training_state is HandleTrainingState.IDLE
 
     def has_aliased_shards(self) -> bool:
+        if self.fsdp._handle is None:  # while inference runs inside a summon
+            return False
         flat_param = self.fsdp._handle.flat_param
         shard = flat_param._local_shard
         own = (shard, flat_param, *self.parameters(), *(flat_param._shared_params or ()))

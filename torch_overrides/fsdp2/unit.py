@@ -403,8 +403,13 @@ class Fsdp2Unit(Unit):
         )
 
     def reduce_stray_gradients(self) -> None:
-        with torch.no_grad():
-            self.state._root_post_backward_final_callback()
+        # Torch reduces them at the end of any backward that it has joined, even an empty one.
+        with torch.inference_mode(False):
+            nothing = torch.zeros((), requires_grad=True)
+            nothing.register_hook(
+                lambda _: self.state._register_root_post_backward_final_callback()
+            )
+            nothing.backward()
 
     @contextlib.contextmanager
     def editing(self, caller: str, override: str) -> Iterator[None]:

@@ -9,7 +9,7 @@ import torch
 
 from ...core.tensors import is_dtensor, local, version_of
 from ...core.unit import Unit
-from ...core.weights import ShardedWeight
+from ...core.weights import CAN_COUNT_HOLDERS, ShardedWeight
 from .observers import WatchedTensors, watch
 from .operation import Observer, Operation, unwatch
 
@@ -90,7 +90,9 @@ class ShardEdits:
         for weight in self._unit.sharded_weights:
             for alias in [each() for each in weight.data_aliases] if weight.data_aliases else ():
                 # No memory shows that an empty shard has an alias.
-                if alias is not None and (is_aliased or alias.numel() == 0):
+                if alias is not None and (
+                    is_aliased or alias.numel() == 0 or not CAN_COUNT_HOLDERS
+                ):
                     self.follow(alias, weight)
         self.may_be_unseen = is_aliased or self._has_no_counters
 
