@@ -223,7 +223,7 @@ class TestKept(RankTest):
         self.assertIsNone(model())
         self.assertEqual(clone.mul_(2), wanted * 2)
 
-    @needs("fsdp2")
+    @needs("fake_collectives")
     def test_a_memory_estimate_with_fake_tensors(self):
         mesh = init_device_mesh(device().type, (dist.get_world_size(),))
         with FakeTensorMode(), device():

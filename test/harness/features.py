@@ -39,6 +39,8 @@ FEATURES = {
     or DEVICE_TYPE == "cuda",
     "fused_optimizers": hasattr(torch, "_fused_adagrad_") or DEVICE_TYPE == "cuda",
     "storage_use_count": hasattr(torch._C, "_storage_Use_Count"),
+    # Older releases cannot gather fake tensors.
+    "fake_collectives": torch.__version__ >= "2.13",
     # Dynamo compiles nothing under a dispatch mode, which the stream checker is.
     "compile": not CHECKS_STREAMS,
     "compiled_parameter_subclasses": torch.__version__ >= "2.9" and not CHECKS_STREAMS,
