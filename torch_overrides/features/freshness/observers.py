@@ -36,6 +36,12 @@ class WatchedTensors:
             (tensor, plain_class(tensor), *_marks(tensor, observer)) for tensor, observer in pairs
         ]
 
+    def are_on(self) -> bool:
+        """Goes by the first, since whatever takes them over takes all."""
+        for tensor, _, _, attributes in self._entries:
+            return tensor.__dict__.get(OBSERVER) is attributes[OBSERVER]
+        return True
+
     def switch_on(self) -> None:
         for tensor, plain, watched, attributes in self._entries:
             tensor.__dict__.update(attributes)

@@ -42,14 +42,19 @@ class ShardEdits:
         self.follow_aliases(may_be_aliased)
 
     def switch_on(self) -> None:
-        self._dtensors.switch_on()
-        self._storages = self._current_storages()
+        # They stay watched through a forward, which does not touch a kept unit's shards.
+        if not self._dtensors.are_on():
+            self._dtensors.switch_on()
+        self._storages = self._current_storages() if self._plain_shards else []
 
     def switch_off(self) -> None:
-        self._dtensors.switch_off()
         if self._storages and self._storages != self._current_storages():
             self.were_seen = True  # `p.data = new`; during a pass, FSDP1 does that itself
         self._storages = []
+
+    def close(self) -> None:
+        self._dtensors.switch_off()
+        self.stop_following()
 
     def _current_storages(self) -> list[int]:
         return [each.untyped_storage()._cdata for each in self._plain_shards]

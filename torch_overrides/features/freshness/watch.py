@@ -37,6 +37,7 @@ class Watch:
         self._was_aliased = True
         """Asked before the gather too, because gloo holds on to its input for a moment after."""
         self._copies: list[torch.Tensor | None] = []
+        self._counted: list[tuple[torch.Tensor, WriteBack]] = []
         self._versions_when_shown: list[int] = []
         self._watched_copies = WatchedTensors()
         WATCHES.add(self)
@@ -56,6 +57,12 @@ class Watch:
                 self._watched_copies.switch_on()  # FSDP1's earlier views are still good
             pairs = [pair for pair in zip(copies, self._observers) if pair[0] is not None]
             self._copies, self._watched_copies = copies, WatchedTensors(pairs)  # type: ignore[arg-type]
+            self._counted = [
+                (copy, write_back)
+                for copy, write_back in zip(copies, self._write_backs)
+                # FSDP1's views share one counter with their flat parameter.
+                if self.unit.has_dtensor_shards and copy is not None and not copy.is_inference()
+            ]
         if self.shard_edits is not None:
             self.unit.call_before_freeing(self._before_freeing)
             self.shard_edits.switch_on()
@@ -87,18 +94,13 @@ class Watch:
             self._find_unseen_edits()
         edits, self.shard_edits = self.shard_edits, None
         if edits is not None:
-            edits.switch_off()
-            edits.stop_following()
+            edits.close()
         with torch._C.DisableTorchFunctionSubclass():
             while self._touched:
                 self._touched.popitem()[0].reset()
 
     def _shown_versions(self) -> list[int]:
-        if not self.unit.has_dtensor_shards:
-            return []  # FSDP1's views share one counter with their flat parameter
-        return [
-            0 if each is None or each.is_inference() else each._version for each in self._copies
-        ]
+        return [copy._version for copy, _ in self._counted]
 
     def _find_unseen_edits(self) -> None:
         """TorchScript, compiled code and ``set_`` call no torch function, but count versions."""
@@ -106,7 +108,7 @@ class Watch:
         if not before or (now := self._shown_versions()) == before:
             return
         if self.shard_edits is not None and not self.shard_edits.are_known():
-            for write_back, old, new in zip(self._write_backs, before, now):
+            for (_, write_back), old, new in zip(self._counted, before, now):
                 if old != new and not write_back.was_edited:
                     self._touched[write_back] = None
                     write_back.compare_with_shard()
