@@ -339,7 +339,7 @@ make_root cannot take this Sequential: it is part of a model that has a root. Pa
         )
         self.assertIn("ambiguous. Pass process_group.", self.refusal(ambiguous))
         make_root(ambiguous, process_group=dist.group.WORLD)
-        self.assertEqual(FSDP.fsdp_modules(ambiguous, root_only=True), [])
+        self.assertEqual([each.check_is_root() for each in ambiguous[:2]], [False, False])
 
     @standalone
     @needs("fsdp2")
