@@ -10,8 +10,9 @@ from torch.testing._internal.common_utils import (
 )
 from torch.utils.checkpoint import checkpoint
 
-from harness.case import RankTest, apis, fault, needs
+from harness.case import RankTest, apis, control, fault, needs
 from harness.models import WIDTH, Leaf, Net, low_precision, part_of, rootless, wide_net, wrap
+from harness.recording import collectives_of
 from harness.twins import Twins, through
 from torch_overrides import no_sync
 
@@ -128,6 +129,19 @@ class TestFinds(RankTest):
             twins.extend(nn.Sequential, Leaf())
             twins.model = wrap(twins.model, **options)
         twins.assert_same_state()
+
+    @control
+    def test_a_prefetch_that_comes_before_a_units_backward_is_no_edit(self):
+        def net():  # the root returns its child's output, so the child's backward starts first
+            return nn.Sequential(nn.Linear(WIDTH, WIDTH), Leaf())
+
+        twins = Twins(net=net, sharding_strategy=ShardingStrategy.SHARD_GRAD_OP)
+        twins.infer()
+        with twins.model.no_sync():
+            twins.backward()
+        self.assertEqual(
+            [kind for kind, _ in collectives_of(twins.backward)], ["reduce_scatter"] * 2
+        )
 
 
 if __name__ == "__main__":

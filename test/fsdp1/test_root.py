@@ -125,7 +125,8 @@ def apply(twins, name):
 def ask_for_roots(twins, name):
     part = part_of(twins.model, name)
     FSDP.fsdp_modules(part, root_only=True)
-    assert not any(unit.check_is_root() for unit in FSDP.fsdp_modules(part))
+    is_root = [unit.check_is_root() for unit in FSDP.fsdp_modules(part)]
+    assert not any(is_root), "a nested unit is a root"
 
 
 TOUCHES = [

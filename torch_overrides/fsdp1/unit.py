@@ -424,7 +424,8 @@ class Fsdp1Unit(Unit):
 
     def shows_shards(self) -> bool:
         handle = self.fsdp._handle
-        return handle is not None and handle._training_state is HandleTrainingState.IDLE
+        is_idle = handle is not None and handle._training_state is HandleTrainingState.IDLE
+        return is_idle and not handle._prefetched
 
     def has_aliased_shards(self) -> bool:
         if self.fsdp._handle is None:  # while inference runs inside a summon

@@ -49,7 +49,8 @@ class ShardEdits:
 
     def switch_off(self) -> None:
         if self._storages and self._storages != self._current_storages():
-            self.were_seen = True  # `p.data = new`; during a pass, FSDP1 does that itself
+            # `p.data = new`, unless FSDP1 did that itself, for another unit's prefetch.
+            self.were_seen |= self._unit.shows_shards()
         self._storages = []
 
     def close(self) -> None:
