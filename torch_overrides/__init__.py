@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from .features.methods import register_fsdp_forward_method
     from .features.no_sync import no_sync
     from .features.parts import get_part_state_dict, set_part_state_dict
+    from .features.summon.context import summon_full_params
 
 __version__ = "0.2.0"
 __all__ = [
@@ -34,6 +35,7 @@ __all__ = [
     "revert",
     "set_part_state_dict",
     "status",
+    "summon_full_params",
 ]
 
 # These need torch, so they load on first use.
@@ -45,6 +47,7 @@ _LAZY = {
     "no_sync": ".features.no_sync",
     "register_fsdp_forward_method": ".features.methods",
     "set_part_state_dict": ".features.parts",
+    "summon_full_params": ".features.summon.context",
 }
 
 

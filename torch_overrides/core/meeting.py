@@ -24,11 +24,11 @@ _rendezvous: weakref.WeakKeyDictionary[Any, Rendezvous] = weakref.WeakKeyDiction
 _units_built: weakref.WeakKeyDictionary[Any, collections.Counter[str]] = weakref.WeakKeyDictionary()
 
 
-def number_unit(module: torch.nn.Module, group: Any) -> int:
+def number_unit(module: torch.nn.Module, group: Any) -> str:
     """Count a new unit among those of its class on ``group``: two models may share every name."""
     counts = _units_built.setdefault(group, collections.Counter())
     counts[type(module).__name__] += 1
-    return counts[type(module).__name__]
+    return str(counts[type(module).__name__])
 
 
 def meet(
@@ -56,8 +56,8 @@ def _explain_absence(caller: str, missing: list[int], timeout: float, override: 
     return (
         f"{_need(caller)}, but {name_ranks(missing)} did not make the same call within "
         f"{timeout:g} s. Nothing was gathered, and the model and its process group are still "
-        "usable. Make this call on every rank; or gather on every rank first (summon_full_params, "
-        f"unshard) and then call on one; or, if a rank is only slow, raise {TIMEOUT}{as_stock}."
+        "usable. Make this call on every rank; or enter torch_overrides.summon_full_params on "
+        f"every rank and then call on one; or, if a rank is only slow, raise {TIMEOUT}{as_stock}."
     )
 
 

@@ -58,6 +58,32 @@ class GradientPiece(NamedTuple):
     """The groups whose ranks hold the other pieces; None if the parameter is not sharded."""
 
 
+class SavedValue(NamedTuple):
+    key: str
+    value: torch.Tensor
+    source: ShardedWeight | torch.Tensor
+    """The weight or the buffer that it was copied from."""
+    is_whole_on_every_rank: bool
+
+
+Memo = dict[Any, Any]
+"""``copy.deepcopy``'s table of what it has copied, by id."""
+
+
+class UnitCopy(abc.ABC):
+    """Making one tells the memo what stands for the unit's weights and for FSDP's objects."""
+
+    attributes_to_leave_out: tuple[str, ...] = ()
+    """Of the unit's modules."""
+
+    @abc.abstractmethod
+    def finish(self, number: str) -> Unit:
+        """Make a unit of the copied modules, which have their attributes by now."""
+
+    def link_to_other_copies(self) -> None:  # noqa: B027
+        """Call whenever more units have been copied."""
+
+
 class NotReduced(Exception):
     """A gradient is still whole, and this rank's own, because of no_sync."""
 
@@ -92,8 +118,10 @@ class Unit(abc.ABC):
         """What features/freshness keeps for the unit."""
         self.generation: Any = None
         """What features/generate.py keeps while a generate() of the unit is running."""
-        self.number = 0
-        """Among the units of its class; 0 if it was built before the overrides applied."""
+        self.number = ""
+        """Among the units of its class: "2", or "2.1" for its first deep copy. Empty if it was
+        built before the overrides applied."""
+        self.copies_made = 0
         self.has_met_to_reduce = False
         self._outer_calls, self._outer_calls_lock = 0, threading.RLock()
         """How many methods or inner modules are running, on all threads."""
@@ -103,6 +131,11 @@ class Unit(abc.ABC):
         """The module and the kind of that call."""
         self.is_gathered_on_request = False
         """By a summon or unshard(). Its copy is then the user's, to read and to scribble on."""
+        self.is_switched_off = False
+        """Inside our ``summon_full_params``, where its modules run as plain ones."""
+        self.on_state_dict: Callable[[SavedValue], None] | None = None
+        """Called for each value of a state dict that is a copy, and not the model's own tensor."""
+        self.keeps_as_a_root = False
         self.stands_in = False
         """Whether this is the hidden root that make_root puts above ``module.model``."""
 
@@ -143,6 +176,8 @@ class Unit(abc.ABC):
 
         With ``caller``, first wait for the unit's other ranks if anything must be gathered.
         """
+        if self.is_switched_off:
+            return work(tensors)
         if caller is not None and (groups := self.groups_to_gather_on(module)):
             if self.generation is None:
                 self.meet_for(caller, module, groups)
@@ -214,7 +249,7 @@ class Unit(abc.ABC):
 
     def needs_no_help(self) -> bool:
         """Whether a call of any module inside can run just as it is."""
-        return self.is_in_forward()
+        return self.is_in_forward() or self.is_switched_off
 
     def has_flat_shards(self) -> bool:
         """Whether its parameters are plain tensors that hold only this rank's piece."""
@@ -222,6 +257,10 @@ class Unit(abc.ABC):
 
     @abc.abstractmethod
     def is_idle(self) -> bool: ...
+
+    @abc.abstractmethod
+    def settle(self) -> None:
+        """Make the tree's units idle if its backward raised, and so was never finalised."""
 
     @abc.abstractmethod
     def weights(self) -> list[Weight]: ...
@@ -268,6 +307,17 @@ class Unit(abc.ABC):
     @abc.abstractmethod
     def editing(self, caller: str, override: str) -> contextlib.AbstractContextManager[Any]:
         """Show the weights in full precision and in their own shapes, and keep what is written."""
+
+    @abc.abstractmethod
+    def gather_full_params(self) -> list[torch.Tensor]:
+        """Return each of ``sharded_weights`` as a new plain tensor. Every rank must call this."""
+
+    @abc.abstractmethod
+    def switched_off(self) -> contextlib.AbstractContextManager[None]:
+        """Keep FSDP from casting, gathering or freeing, and from replacing the modules' weights."""
+
+    @abc.abstractmethod
+    def start_copy(self, memo: Memo) -> UnitCopy: ...
 
     @abc.abstractmethod
     def release(self) -> None:

@@ -65,6 +65,10 @@ class ShardedWeight(abc.ABC):
         """Return the same elements of any tensor that has the weight's shape."""
 
     @abc.abstractmethod
+    def load(self, whole: torch.Tensor) -> None:
+        """Copy this rank's part of a plain tensor into the shard. Never communicates."""
+
+    @abc.abstractmethod
     def is_freed(self) -> bool: ...
 
     @abc.abstractmethod

@@ -60,7 +60,7 @@ def _register(module: nn.Module, name: str) -> bool:
         raise ValueError(f"{type(module).__name__} does not have a method {name}")
     if name != "forward" or not is_wrapper(module):
         unroute(holder, name, run_generate)
-        route(holder, name, _run_registered)
+        route(holder, name, run_registered)
     return True
 
 
@@ -71,7 +71,7 @@ def _holder_of(module: nn.Module, name: str) -> nn.Module | None:
     return next((each for each in holders if each is bound_to), holders[0] if holders else None)
 
 
-def _run_registered(module: nn.Module, work: Work, tensors: list[Any]) -> Any:
+def run_registered(module: nn.Module, work: Work, tensors: list[Any]) -> Any:
     unit = UNITS.around(module)
     if unit is None or not (unit.module is module or module in UNITS or UNITS.owners(module)):
         return work(tensors)

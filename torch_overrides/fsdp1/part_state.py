@@ -19,8 +19,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ..core.compile import is_compiling, traced
 from ..core.passes import WATCHERS
 from ..core.registry import UNITS
-from ..core.tensors import full_tensor
-from ..core.unit import Weight
+from ..core.tensors import full_tensor, is_dtensor, is_sharded_tensor, shares_memory
+from ..core.unit import SavedValue, Weight
 from ..patching.patcher import Function, Patcher, require
 from .buffer_dtypes import inherit_original_dtypes, original_dtypes
 from .handles import handles_of
@@ -66,6 +66,7 @@ def _save_whole_weights(original: Function) -> Function:
             for owner, weights in owned:
                 _detach_from_owner(state, prefix, self, owner.fsdp, _keys(self, weights))
                 _copy_remaining_views(state, owner.fsdp)
+        _announce_saved_values(state, prefix, self, [owner for owner, _ in owned])
         return state
 
     return state_dict
@@ -161,11 +162,45 @@ def _gatherable(part: nn.Module, warn: bool) -> Owned:
 
 
 def _keys(part: nn.Module, weights: list[Weight]) -> list[str]:
-    """Return the keys of ``weights`` in the part's state dict."""
+    return list(_by_key(part, weights))
+
+
+def _by_key(part: nn.Module, weights: list[Weight]) -> dict[str, Weight]:
+    """Return those of ``weights`` that are in ``part``, by their keys in its state dict."""
     prefixes: dict[int, list[str]] = {}
     for path, module in part.named_modules(remove_duplicate=False):
         prefixes.setdefault(id(module), []).append(clean_tensor_name(f"{path}." if path else ""))
-    return [prefix + each.name for each in weights for prefix in prefixes[id(each.holder)]]
+    return {
+        prefix + each.name: each for each in weights for prefix in prefixes.get(id(each.holder), ())
+    }
+
+
+def _announce_saved_values(
+    state: dict[str, Any], prefix: str, part: nn.Module, outer: list[Fsdp1Unit]
+) -> None:
+    units = [each for each in (*units_in(part), *outer) if each.on_state_dict]
+    buffers = part.named_buffers() if units else ()
+    buffer_keys = {id(buffer): prefix + clean_tensor_name(name) for name, buffer in buffers}
+    for unit in units:
+        fsdp: Any = unit.fsdp
+        if unit.is_switched_off or fsdp._state_dict_type is StateDictType.LOCAL_STATE_DICT:
+            continue  # those values are the model's own tensors
+        top: Any = part if unit in outer else fsdp
+        sources: dict[str, Any] = {
+            prefix + key: unit.sharded_weights[weight.position]
+            for key, weight in _by_key(part, unit.weights()).items()
+        }
+        for buffer in (each for module in UNITS.plain(top) for each in module._buffers.values()):
+            key = buffer_keys.get(id(buffer), "")
+            if key in state and not shares_memory(state[key], buffer):
+                sources[key] = buffer
+        on_one_rank = getattr(fsdp._state_dict_config, "rank0_only", False) and fsdp.world_size > 1
+        for key, source in sources.items():
+            value = state.get(key)
+            # A ShardedTensor refuses arithmetic anyway.
+            if isinstance(value, torch.Tensor) and not is_sharded_tensor(value):
+                is_whole = not (on_one_rank or is_dtensor(value))
+                unit.on_state_dict(SavedValue(key, value, source, is_whole))  # type: ignore[misc]
 
 
 def _warn_of_shards(part: nn.Module, weights: list[Weight]) -> None:

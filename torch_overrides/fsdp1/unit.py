@@ -28,10 +28,22 @@ from ..core.tensors import (
     split_off_tensors,
     tensors_in,
 )
-from ..core.unit import GradientPiece, Layout, NotReduced, StandIn, Unit, Weight, Work
+from ..core.unit import (
+    GradientPiece,
+    Layout,
+    Memo,
+    NotReduced,
+    StandIn,
+    Unit,
+    UnitCopy,
+    Weight,
+    Work,
+)
 from ..core.weights import count_holders
 from ..patching.patcher import lend
+from . import full_params
 from .assignment import keeping_assignments
+from .deepcopy import Fsdp1Copy
 from .handles import (
     HOOK_STATE,
     handles_of,
@@ -61,7 +73,6 @@ class Fsdp1Unit(Unit):
         self.has_been_entry = False
         self.runs_in_part = False
         """Whether the running forward is only that of a module inside it."""
-        self.keeps_as_a_root = False
         self.meeting_hook: Any = None
         """On the flat parameter, from an inner module's call until the next whole forward."""
         self.was_named_root = False
@@ -196,7 +207,9 @@ class Fsdp1Unit(Unit):
         return handle is None or handle._training_state is HandleTrainingState.FORWARD
 
     def needs_no_help(self) -> bool:
-        return self.is_in_forward() or (self.is_summoned() and len(self.subtree()) == 1)
+        if self.is_in_forward() or self.is_switched_off:
+            return True
+        return self.is_summoned() and len(self.subtree()) == 1
 
     def is_idle(self) -> bool:
         return self.fsdp.training_state is TrainingState.IDLE
@@ -383,6 +396,15 @@ class Fsdp1Unit(Unit):
         self.meet_to_summon(caller, override)
         with self.summoned(writeback=True), keeping_assignments(self, even_if_converted=True):
             yield
+
+    def gather_full_params(self) -> list[torch.Tensor]:
+        return full_params.gather(self)
+
+    def switched_off(self) -> contextlib.AbstractContextManager[None]:
+        return full_params.switched_off(self.fsdp)
+
+    def start_copy(self, memo: Memo) -> UnitCopy:
+        return Fsdp1Copy(self, memo)
 
     def make_idle(self, free: bool = True) -> None:
         """Point the unit's parameters at its shard. Never communicates."""

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import torch
+from torch.distributed.fsdp._common_utils import HandleTrainingState
 
-from ..core.tensors import set_data, version_of
+from ..core.tensors import get_data, set_data, version_of
 from ..core.unit import Unit
 from ..core.weights import ShardedWeight
 from .handles import Handle, is_gathered
@@ -51,7 +52,9 @@ class Fsdp1Weight(ShardedWeight):
 
     def piece(self) -> torch.Tensor:
         start, _, length = self._bounds()
-        return self._flat_param._local_shard.data.narrow(0, start, length)
+        # Until the unit initialises, the flat parameter is its shard.
+        shard = getattr(self._flat_param, "_local_shard", self._flat_param)
+        return get_data(shard).narrow(0, start, length)
 
     def piece_in_copy(self) -> torch.Tensor | None:
         _, start, length = self._bounds()
@@ -65,6 +68,13 @@ class Fsdp1Weight(ShardedWeight):
             laid_out = whole.new_empty_strided(self.shape, strides).copy_(whole)
             whole = laid_out.as_strided((whole.numel(),), (1,))
         return whole.reshape(-1).narrow(0, start, length)
+
+    @torch.no_grad()
+    def load(self, whole: torch.Tensor) -> None:
+        self.piece().copy_(self.cut(whole))
+        if self._handle._training_state is HandleTrainingState.SUMMON_FULL_PARAMS:
+            info = self._flat_param._param_infos[self._position]
+            getattr(info.module, info.param_name).copy_(whole)  # torch will write that back
 
     def is_freed(self) -> bool:
         return not is_gathered(self._handle)

@@ -33,7 +33,11 @@ def _announce_the_backward(original: Function) -> Function:
 
     def _register_root_post_backward_final_callback(self: State) -> None:
         if not self._state_ctx.post_backward_final_callback_queued:
-            pause_watching(_units_of(self))
+            try:
+                pause_watching(_units_of(self))
+            except RuntimeError:  # the backward is refused before it has begun
+                self._training_state = IDLE
+                raise
         original(self)
 
     return _register_root_post_backward_final_callback

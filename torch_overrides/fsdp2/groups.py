@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from typing import Any
 
 import torch.distributed as dist
@@ -23,6 +24,13 @@ def groups_of(*states: State) -> list[Group]:
         elif state._fsdp_param_group is not None:
             groups += [state._fsdp_param_group]
     return groups
+
+
+def init_state(state: State, modules: tuple[Any, ...], like: State, mp_policy: Any) -> None:
+    """Do for ``state`` what fully_shard does before it shards the parameters."""
+    name = "auto_reshard_after_forward"
+    takes_it = name in inspect.signature(state.init).parameters
+    state.init(modules, like._device, mp_policy, **({name: True} if takes_it else {}))
 
 
 def must_gather(group: Group) -> bool:

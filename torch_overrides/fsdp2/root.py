@@ -133,13 +133,13 @@ def _follow_conversion(original: Function) -> Function:
         result = original(self, *args, **kwargs)
         UNITS.epoch += 1
         for group in groups_of(self._get_fsdp_state()):
-            _drop_buffers_of_old_dtype(group)
+            drop_buffers_of_old_dtype(group)
         return result
 
     return _apply
 
 
-def _drop_buffers_of_old_dtype(group: Group) -> None:
+def drop_buffers_of_old_dtype(group: Group) -> None:
     converted = [
         param
         for param in group.fsdp_params

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -12,16 +11,14 @@ from ..core.registry import UNITS
 from ..core.streams import order_streams
 from ..core.tensors import on_device
 from ..core.unit import Holder, StandIn
-from .groups import State, gather_streams
+from .groups import State, gather_streams, init_state
 
 
 class Fsdp2StandIn(StandIn):
     def __init__(self, model: nn.Module, like: State) -> None:
         holder, self._state = Holder(), type(like)()
         holder.model = model
-        takes_it = "auto_reshard_after_forward" in inspect.signature(self._state.init).parameters
-        options = {"auto_reshard_after_forward": True} if takes_it else {}
-        self._state.init((holder,), like._device, type(like._mp_policy)(), **options)
+        init_state(self._state, (holder,), like, type(like._mp_policy)())
         self.unit = UNITS.of(holder)
 
     def run(self, forward: Callable[[], Any]) -> Any:

@@ -74,7 +74,8 @@ def _record_weights(original: Function) -> Function:
         original(self, *args, **kwargs)
         if isinstance(unit := UNITS.of(self.modules[0]), Fsdp2Unit):
             unit.add_weights_of(self)
-            if (ranks := getattr(self.mesh_info, "shard_process_group", None)) is not None:
+            ranks = getattr(self.mesh_info, "shard_process_group", None)
+            if ranks is not None and not unit.number:
                 unit.number = number_unit(unit.module, ranks)
 
     return __init__

@@ -13,19 +13,32 @@ import torch
 from torch import nn
 from torch.distributed.utils import _apply_to_tensors
 
+from ..core.module_hooks import do_nothing
 from ..core.passes import Role
 from ..core.registry import UNITS
 from ..core.tensors import (
     expects_backward,
+    full_tensor,
     in_backward,
     is_dtensor,
     on_device,
     sharded_over,
     tensors_in,
 )
-from ..core.unit import GradientPiece, Layout, NotReduced, StandIn, Unit, Weight, Work
+from ..core.unit import (
+    GradientPiece,
+    Layout,
+    Memo,
+    NotReduced,
+    StandIn,
+    Unit,
+    UnitCopy,
+    Weight,
+    Work,
+)
 from ..patching.patcher import lend
 from .casting import casting_only_where_torch_refuses, has_torchs_forward, is_strict_about_dtypes
+from .deepcopy import Fsdp2Copy
 from .groups import (
     FORWARD,
     IDLE,
@@ -58,7 +71,6 @@ class Fsdp2Unit(Unit):
         self._subtree: tuple[int, list[Fsdp2Unit]] = (-1, [])
         self._before_freeing: Callable[[], None] = lambda: None
         self.is_being_built = False
-        self.keeps_as_a_root = False
         self.is_in_call = False
         """Whether a module inside it is running as if from within its forward."""
         self.was_gathered_by_us = False
@@ -415,6 +427,24 @@ class Fsdp2Unit(Unit):
     def editing(self, caller: str, override: str) -> Iterator[None]:
         self.release()  # DTensors compute as whole weights do, but not together with a kept copy
         yield
+
+    def gather_full_params(self) -> list[torch.Tensor]:
+        # Clones, because a gathered DTensor may be a view of padded memory, or of the shard.
+        return [full_tensor(shard.detach()).clone() for shard in self.parameters()]
+
+    @contextlib.contextmanager
+    def switched_off(self) -> Iterator[None]:
+        why = "each of these would put FSDP's own parameters back on the modules"
+        replacing = dict.fromkeys(("unshard", "wait_for_unshard", *_FREEING), do_nothing)
+        with contextlib.ExitStack() as stack:
+            for group in groups_of(self.state):
+                stack.enter_context(lend(group, why=why, **replacing))
+            for param in self._params():
+                stack.enter_context(lend(param, why=why, reset_sharded_param=do_nothing))
+            yield
+
+    def start_copy(self, memo: Memo) -> UnitCopy:
+        return Fsdp2Copy(self, memo)
 
     def release(self) -> None:
         for group in groups_of(self.state):

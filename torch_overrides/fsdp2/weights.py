@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 import torch
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor._dtensor_spec import TensorMeta
 
 from ..core.registry import UNITS
 from ..core.tensors import is_dtensor, local, set_data, version_of
@@ -49,6 +52,35 @@ class Fsdp2Weight(ShardedWeight):
             getattr(self.param.mesh_info, "shard_mesh_rank", 0),
         )
         return whole.narrow(dim, rank * self.param.padded_sharded_param_size[dim], piece.size(dim))
+
+    @property
+    def tensor_parallel_spec(self) -> Any:
+        """How the weight was distributed before fully_shard, if it was a DTensor."""
+        attributes = vars(self.param)
+        return attributes.get("_unsharded_dtensor_spec", attributes.get("_tp_spec"))
+
+    def cut_plain(self, whole: torch.Tensor) -> torch.Tensor:
+        """As ``cut``, for a tensor that tensor parallelism has not split either."""
+        if (spec := self.tensor_parallel_spec) is not None:
+            replicated = DTensor.from_local(whole, spec.mesh, run_check=False)
+            whole = replicated.redistribute(placements=spec.placements)  # each keeps its chunk
+        return self.cut(whole)
+
+    @torch.no_grad()
+    def load(self, whole: torch.Tensor) -> None:
+        self.piece().copy_(self.cut_plain(whole))
+
+    def distribute(self, piece: torch.Tensor) -> DTensor:
+        """As ``as_shard``, for a piece of any dtype."""
+        spec = self.param._sharding_spec
+        meta = TensorMeta(spec.tensor_meta.shape, spec.tensor_meta.stride, piece.dtype)
+        return DTensor(piece, dataclasses.replace(spec, tensor_meta=meta), requires_grad=False)
+
+    def replace_shard(self, shard: torch.Tensor) -> None:
+        """Put another parameter in the shard's place, as ``load_state_dict(assign=True)`` does."""
+        self.param._setattr_on_modules(shard)
+        self.param.reset_sharded_param()  # which pads it, and pins it for offloading
+        self.param._init_extensions()
 
     def is_freed(self) -> bool:
         return self.param.sharded_state.name == "SHARDED"

@@ -24,7 +24,7 @@ from . import survey
 from .reducer import BUCKET_BYTES, Reducer
 
 Model = TypeVar("Model", bound=nn.Module)
-_ROOT = "_overrides_root"
+ROOT = "_overrides_root"
 
 
 def make_root(
@@ -51,13 +51,13 @@ def make_root(
     if root is None:
         for inner in roots_in(model):
             inner.dissolve()
-        root = model.__dict__[_ROOT] = MadeRoot(model)
+        root = model.__dict__[ROOT] = MadeRoot(model)
     root.synchronise(loose, ignored, layout)
     return model
 
 
 def root_of(module: nn.Module) -> MadeRoot | None:
-    return module.__dict__.get(_ROOT)
+    return module.__dict__.get(ROOT)
 
 
 def lacks_root(model: nn.Module) -> bool:
@@ -138,9 +138,18 @@ class MadeRoot:
         new = [
             tensor for tensors in loose for tensor in tensors.values() if id(tensor) not in known
         ]
-        self.ignored, self.layout = ignored, layout
         if layout is not None:
             _broadcast(new, layout)
+        self._average(loose, ignored, layout)
+
+    def copy_to(self, model: nn.Module, ignored: list[Any]) -> None:
+        """Make a deep copy of the model a root too. Its tensors need no broadcast."""
+        root = model.__dict__[ROOT] = MadeRoot(model)
+        root._average(survey.find_loose(model, ignored), ignored, self.layout)
+
+    def _average(self, loose: survey.Loose, ignored: list[Any], layout: Layout | None) -> None:
+        self.ignored, self.layout = ignored, layout
+        if layout is not None:
             self.reducer = self.reducer or Reducer(layout, self.stand_in.join_backward)
         self.watch(loose)
 
@@ -169,7 +178,7 @@ class MadeRoot:
         self._changes.revert()
         if self.reducer is not None:
             self.reducer.watch(())
-        del self.stand_in.unit.module.model, self.model.__dict__[_ROOT]
+        del self.stand_in.unit.module.model, self.model.__dict__[ROOT]
 
     def _child_ids(self) -> list[int]:
         return [
@@ -179,7 +188,7 @@ class MadeRoot:
         ]
 
     def _warn_of_new_parameters(self) -> None:
-        if self._child_ids() == self._children:
+        if self.stand_in.unit.is_switched_off or self._child_ids() == self._children:
             return
         self._plain = UNITS.plain(self.model)
         self._children = self._child_ids()
@@ -193,6 +202,8 @@ class MadeRoot:
             )
 
     def _run(self, _module: nn.Module, work: Work, tensors: list[Any]) -> Any:
+        if self.stand_in.unit.is_switched_off:
+            return work(tensors)
         if self.stand_in.unit.tree.forward is None:
             self._warn_of_new_parameters()
         return self._join_on_backward(self.stand_in.run(lambda: work(tensors)))

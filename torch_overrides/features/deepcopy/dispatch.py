@@ -1,0 +1,67 @@
+"""Have ``copy.deepcopy`` hand us the modules that it cannot copy by itself.
+
+They are found by class, in the table that ``copy`` consults first. A ``__deepcopy__`` method would
+not do: wrappers that forward attributes, such as ``checkpoint_wrapper``, would find it on the
+module inside, and be left out of their own copies.
+"""
+
+from __future__ import annotations
+
+import copy
+import copyreg
+import functools
+from typing import Any
+
+from torch import nn
+
+from ...core.registry import UNITS
+from ...core.unit import Memo, Unit
+from ...patching.patcher import Patcher
+from ..make_root.root import root_of
+from .model_copy import ModelCopy
+
+_COPIERS: dict[type, Any] = copy._deepcopy_dispatch  # type: ignore[attr-defined]
+
+
+def install(patcher: Patcher) -> None:
+    UNITS.class_listeners.append(_take_over)
+    patcher.on_revert(functools.partial(UNITS.class_listeners.remove, _take_over))
+    patcher.on_revert(_hand_back)
+    patcher.on_revert(UNITS.subscribe(_take_over_unit))
+
+
+def _take_over(cls: type) -> None:
+    _COPIERS.setdefault(cls, _deepcopy)
+
+
+def _take_over_unit(unit: Unit) -> None:
+    if unit.stands_in:
+        _take_over(type(unit.module.model))
+    elif unit.module not in unit.modules:  # an FSDP1 wrapper
+        _take_over(type(unit.modules[0]))
+        if UNITS.outermost(unit.module):
+            _take_over(type(unit.module))
+
+
+def _hand_back() -> None:
+    for cls in [cls for cls, copier in _COPIERS.items() if copier is _deepcopy]:
+        del _COPIERS[cls]
+
+
+def _deepcopy(module: nn.Module, memo: Memo) -> nn.Module:
+    if module in UNITS or root_of(module) is not None:
+        return ModelCopy.of(memo).copy(module)
+    wrapping = [unit for unit in UNITS.parents(module) if unit.module is module]
+    if wrapping and id(wrapping[0].modules[0]) not in memo and UNITS.outermost(module):
+        # An unwrapped model needs its wrapper's shards, and keeps that wrapper alive.
+        return ModelCopy.of(memo).copy(module, inside=wrapping[0].modules[0])
+    return _copy_as_usual(module, memo)
+
+
+def _copy_as_usual(module: nn.Module, memo: Memo) -> nn.Module:
+    """For the instances of such a class that are not sharded."""
+    if (own := getattr(module, "__deepcopy__", None)) is not None:
+        return own(memo)
+    reducer = copyreg.dispatch_table.get(type(module))
+    reduced = reducer(module) if reducer else module.__reduce_ex__(4)
+    return copy._reconstruct(module, memo, *reduced)  # type: ignore[attr-defined]

@@ -1,0 +1,218 @@
+"""The sharded part of one call of ``copy.deepcopy``.
+
+Each unit's module is first given an empty copy, so that whatever refers to it finds that. Then the
+attributes are copied, with shards in the place of weights and without FSDP's hooks. Last, the
+copies are made units, the innermost first.
+"""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.utils.parametrize import is_parametrized
+
+from ...core.module_hooks import FORWARD_TABLES, function_of, sharding_hooks
+from ...core.passes import pause_watching, resume_watching
+from ...core.registry import UNITS, walk
+from ...core.unit import Memo, Unit, UnitCopy
+from ..make_root.root import ROOT, root_of
+from ..methods import run_registered
+from ..routing import Routed, route
+from .state_dicts import write_edits_through
+
+_SHARDING_MARKS = ("__composable_api", "_is_fsdp_managed_module", "_fsdp_use_orig_params")
+"""How the names of the attributes begin that FSDP puts on the user's modules."""
+
+
+class ModelCopy:
+    """Lives in the memo, because a plain container hands us its units one at a time."""
+
+    @classmethod
+    def of(cls, memo: Memo) -> ModelCopy:
+        if cls not in memo:
+            memo[cls] = cls(memo)
+        return memo[cls]
+
+    def __init__(self, memo: Memo) -> None:
+        self._memo = memo
+        self._copies: dict[Unit, UnitCopy] = {}
+        self._reached: dict[int, nn.Module] = {}
+        """The modules whose copies are yet to be finished."""
+        self._empty: list[nn.Module] = []
+        """Those whose copies have no attributes yet."""
+        self._is_running = False
+        memo.update((id(group), group) for group in dist.distributed_c10d._world.pg_map)
+
+    def copy(self, module: nn.Module, inside: nn.Module | None = None) -> nn.Module:
+        """Copy ``module``, together with the wrapper that it is ``inside``."""
+        self._start(module if inside is None else inside)
+        if id(module) not in self._memo:
+            self._make_empty_copy(module)
+        if not self._is_running:  # else a module refers to this one, and its copy can wait
+            self._is_running = True
+            while self._empty:
+                self._fill(self._empty.pop())
+            self._finish()
+            self._is_running = False
+        return self._memo[id(module)]
+
+    def _start(self, top: nn.Module) -> None:
+        modules = [each for each in walk(top) if id(each) not in self._memo]
+        self._reached.update((id(each), each) for each in modules)
+        units = [unit for unit in map(UNITS.of, modules) if unit and unit not in self._copies]
+        is_plain = all(unit.is_switched_off for unit in units)
+        if not is_plain:
+            self._refuse_what_cannot_be_copied(top, units)
+        for module in modules:
+            for table, key in sharding_hooks(module):
+                self._memo[id(table[key])] = table[key]  # not to be copied, and dropped below
+            unit = UNITS.of(module)
+            is_wrapper = unit is not None and unit.module not in unit.modules
+            if is_plain and is_wrapper:
+                self._memo[id(module)] = self._unwrapped_copy(module)
+            elif unit is not None or root_of(module) is not None:
+                self._make_empty_copy(module, is_plain)
+        for unit in () if is_plain else dict.fromkeys(units):
+            self._start_unit(unit)
+
+    def _start_unit(self, unit: Unit) -> None:
+        pause_watching([unit])  # which brings edits of a gathered copy to the shard
+        try:
+            with torch.inference_mode(False), torch.no_grad():
+                self._copies[unit] = unit.start_copy(self._memo)
+        finally:
+            resume_watching([unit])
+        for sibling in unit.modules:  # fully_shard([a, b]) makes one unit of both
+            if id(sibling) not in self._memo:
+                self._start(sibling)
+
+    def _refuse_what_cannot_be_copied(self, top: nn.Module, units: list[Unit]) -> None:
+        name = UNITS.path(top)
+        for unit in units:
+            unit.settle()
+            if unit.is_switched_off:
+                raise RuntimeError(
+                    f"torch_overrides: cannot copy {name} while only a part of it is summoned. "
+                    "Summon all of it for a plain copy, or none for a sharded one."
+                )
+            if not (unit.is_gathered_on_request or unit.is_between_passes()):
+                raise RuntimeError(
+                    f"torch_overrides: cannot copy {name} during a forward or a backward through "
+                    f"{unit.path}. Copy it before or after."
+                )
+        outer = [each for each in UNITS.parents(top) if each not in self._copies]
+        around = [module for each in outer for module in UNITS.plain(each.modules[0])]
+        for part in (top, *(module for module in around if id(module) in self._memo)):
+            for owner, weights in UNITS.owners_outside(part):
+                if owner not in self._copies:
+                    raise RuntimeError(
+                        f"torch_overrides: cannot copy {UNITS.path(part)}, because "
+                        f"{UNITS.path(weights[0].holder)}.{weights[0].name} is sharded by "
+                        f"{owner.path}, which is outside it. Copy {owner.path} and take the part "
+                        "from that, or copy the part inside torch_overrides.summon_full_params "
+                        "for a plain copy."
+                    )
+
+    def _make_empty_copy(self, module: nn.Module, is_plain: bool = False) -> None:
+        self._memo[id(module)] = object.__new__(_plain_class(module) if is_plain else type(module))
+        self._empty.append(module)
+
+    def _unwrapped_copy(self, wrapper: Any) -> nn.Module:
+        inner = wrapper._fsdp_wrapped_module
+        if inner in UNITS:
+            return self._unwrapped_copy(inner)
+        if id(inner) not in self._memo:
+            self._make_empty_copy(inner)
+        return self._memo[id(inner)]
+
+    def _fill(self, module: nn.Module) -> None:
+        # A parametrized module refuses to be pickled, but not to be copied.
+        state = dict(vars(module) if is_parametrized(module) else module.__getstate__())
+        unit = UNITS.of(module)
+        left_out = self._copies[unit].attributes_to_leave_out if unit in self._copies else ()
+        if unit is not None and unit.is_switched_off:
+            left_out = tuple(name for name in state if name.startswith(_SHARDING_MARKS))
+        for name in (*left_out, ROOT):
+            state.pop(name, None)
+        self._memo[id(module)].__setstate__(copy.deepcopy(state, self._memo))
+
+    def _finish(self) -> None:
+        reached, self._reached = self._reached.values(), {}
+        # An FSDP1 wrapper has no copy of its own in a plain model.
+        pairs = [
+            (old, new)
+            for old in reached
+            if (new := self._memo.get(id(old))) is not None
+            and (old not in UNITS or isinstance(new, type(old)) or isinstance(old, type(new)))
+        ]
+        for old, new in pairs:
+            _drop_what_sharding_added(old, new, is_plain=_is_summoned(old))
+        units = dict.fromkeys(UNITS.of(old) for old, _ in pairs)
+        sharded = [unit for unit in units if unit is not None and unit in self._copies]
+        with torch.inference_mode(False):
+            for unit in sorted(sharded, key=lambda each: -len(each.ancestors())):
+                self._finish_unit(unit)
+        for each in self._copies.values():
+            each.link_to_other_copies()
+        for old, new in pairs:
+            if not _is_summoned(old):
+                self._add_what_was_asked_for(old, new)
+        for old, new in pairs:
+            _order_hooks_alike(old, new)
+
+    def _finish_unit(self, unit: Unit) -> None:
+        unit.copies_made += 1
+        copied = self._copies[unit].finish(f"{unit.number}.{unit.copies_made}")
+        copied.keeps_as_a_root = unit.keeps_as_a_root
+        copied.on_state_dict = write_edits_through
+
+    def _add_what_was_asked_for(self, old: nn.Module, new: nn.Module) -> None:
+        for name, method in vars(old).items():
+            if any(each.runner is run_registered for each in _routes(method)):
+                route(new, name, run_registered)
+        if (root := root_of(old)) is not None:
+            root.copy_to(new, copy.deepcopy(root.ignored, self._memo))
+
+
+def _is_summoned(module: nn.Module) -> bool:
+    units = UNITS.within(module) if root_of(module) else [UNITS.around(module)]
+    return all(unit is not None and unit.is_switched_off for unit in units)
+
+
+def _plain_class(module: nn.Module) -> type:
+    def is_sharded(cls: type) -> bool:
+        return any(base.__name__ == "FSDPModule" for base in cls.__mro__)
+
+    return next(cls for cls in type(module).__mro__ if not is_sharded(cls))
+
+
+def _routes(method: Any) -> list[Routed]:
+    """Return the routings of one method, the outermost first."""
+    return [method, *_routes(method.previous)] if isinstance(method, Routed) else []
+
+
+def _drop_what_sharding_added(old: nn.Module, new: nn.Module, is_plain: bool) -> None:
+    for table, key in sharding_hooks(new):
+        del table[key]
+    for name, method in vars(old).items():
+        if (routes := _routes(method)) and routes[-1].previous is None:
+            vars(new).pop(name, None)  # the copy of a routing is the class's method, bound
+    for name in [name for name in vars(new) if is_plain and name.startswith(_SHARDING_MARKS)]:
+        del vars(new)[name]
+
+
+def _order_hooks_alike(old: nn.Module, new: nn.Module) -> None:
+    """Whether a user's hook sees gathered weights and cast tensors depends on its place."""
+    for name in FORWARD_TABLES:
+        table = getattr(new, name)
+        added = {
+            function_of(table[key]).__qualname__: key for _, key in sharding_hooks(new, (name,))
+        }
+        for key, hook in getattr(old, name).items() if added else ():
+            place = added.get(getattr(function_of(hook), "__qualname__", ""), key)
+            if place in table:
+                table.move_to_end(place)

@@ -1,0 +1,91 @@
+"""Make edits of a deep copy's state dict reach its weights, as they do without FSDP.
+
+FSDP1's ``state_dict()`` holds copies, so an EMA that edits its values would do nothing. Programs
+may count on that for a model that they wrapped themselves, so this is for deep copies only.
+"""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import torch
+
+from ...core.tensors import get_data, shares_memory, tensors_in
+from ...core.unit import SavedValue
+from ...core.weights import ShardedWeight
+from ..freshness.observers import watch
+from ..freshness.operation import Observer, Operation
+
+
+def write_edits_through(saved: SavedValue) -> None:
+    watch(saved.value, _WholeValue(saved) if saved.is_whole_on_every_rank else _PartialValue(saved))
+
+
+class _Value(Observer):
+    runs_operations = True
+
+    def __init__(self, saved: SavedValue) -> None:
+        self.key, self.source = saved.key, weakref.ref(saved.source)
+
+    def is_active(self) -> bool:
+        return self.source() is not None
+
+    def run(self, operation: Operation) -> Any:
+        observers = (operation.observers.get(id(each)) for each in operation.written)
+        edited = [each for each in observers if isinstance(each, _Value)]
+        for each in edited:
+            each.before_edit()
+        result = operation.run()
+        for each in edited:
+            each.after_edit(operation)
+        return result
+
+    def before_edit(self) -> None: ...
+
+    def after_edit(self, operation: Operation) -> None: ...
+
+
+class _WholeValue(_Value):
+    """Stands behind the value and its views."""
+
+    def __init__(self, saved: SavedValue) -> None:
+        super().__init__(saved)
+        self._whole = get_data(saved.value)  # an alias, so that the value is in no cycle
+
+    @torch.no_grad()
+    def before_edit(self) -> None:
+        """The weight may have changed since, as when it is tied and has a second key."""
+        source: Any = self.source()
+        if isinstance(source, ShardedWeight):
+            source.cut(self._whole).copy_(source.piece())
+        else:
+            self._whole.copy_(source)
+
+    @torch.no_grad()
+    def after_edit(self, operation: Operation) -> None:
+        source: Any = self.source()
+        if operation.name == "data=":
+            return  # without FSDP too, that only points the value at other memory
+        if not isinstance(source, ShardedWeight):
+            source.copy_(self._whole)
+            return
+        source.load(self._whole)
+        if source.unit.watch is not None:
+            source.unit.watch.note_edit()
+
+    def notice(self, operation: Operation, tensor: torch.Tensor, result: Any) -> None:
+        for view in tensors_in(result):
+            is_own = view is tensor or isinstance(view, torch.nn.Parameter)
+            if not is_own and shares_memory(view, self._whole):
+                watch(view, self)
+
+
+class _PartialValue(_Value):
+    def before_edit(self) -> None:
+        raise RuntimeError(
+            f"torch_overrides: editing {self.key!r} in place would not change the model, because "
+            "this FSDP state dict is sharded, or is on rank 0 only. Update the weights through "
+            "parameters(), or take the state dict under FULL_STATE_DICT on every rank. To change "
+            "only the state dict, assign a new tensor to the key."
+        )

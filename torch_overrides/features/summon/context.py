@@ -1,0 +1,136 @@
+"""Enter and leave a summon, with all ranks."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from ...core.meeting import meet
+from ...core.registry import UNITS, walk
+from ...core.tensors import is_dtensor, local
+from ...core.unit import Layout, Unit
+from ..requirements import require_for
+from .edits import Edits, keep_edits
+from .plain import PlainWeights, shown_as_plain
+
+
+@contextlib.contextmanager
+def summon_full_params(module: nn.Module, *, writeback: bool = True) -> Iterator[None]:
+    """Give ``module`` plain, whole weights in full precision, under their unwrapped names.
+
+    Every rank must enter and leave this. Inside, any one rank may read, save and edit the weights,
+    and run forwards; a backward raises. Edits are kept unless ``writeback`` is False. It does
+    nothing if ``module`` is not sharded.
+    """
+    require_for(module, "summon_full_params", "fsdp1_entry", "fsdp2_entry")
+    caller = f"summon_full_params({UNITS.path(module)})"
+    units = [unit for unit in _units_of(module) if not unit.is_switched_off]
+    with contextlib.ExitStack() as stack:
+        if _units_of(module) and not writeback:
+            stack.enter_context(_restoring_other_parameters(module, units))
+        if units:
+            stack.enter_context(_summoned(units, caller, writeback))
+        yield
+
+
+@contextlib.contextmanager
+def _summoned(units: list[Unit], caller: str, writeback: bool) -> Iterator[None]:
+    ranks = _meet(units, caller, override="")
+    weights = [PlainWeights.gather(unit) for unit in units]
+    edits = [Edits(each) for each in weights] if writeback else []
+    try:
+        with shown_as_plain(weights, caller):
+            yield
+    except Exception:  # the other ranks are waiting to leave, and may have edits
+        _leave(edits, ranks, caller)
+        raise
+    _leave(edits, ranks, caller)
+
+
+def _leave(edits: list[Edits], ranks: Layout | None, caller: str) -> None:
+    if edits and ranks is not None:
+        topic = f"summoned/{edits[0].unit.topic}"
+        advice = " The edits that were made inside are dropped."
+        meet(ranks.groups, ranks.device, topic, f"Leaving {caller}", "", advice)
+        keep_edits(edits, ranks, caller)
+
+
+def needs_gathering(module: nn.Module) -> bool:
+    """Whether a state dict of ``module`` would now lack whole, plain weights, or gather them."""
+    return any(
+        not unit.is_switched_off
+        and (
+            unit.has_dtensor_shards or (unit.has_flat_shards() and not unit.is_gathered_on_request)
+        )
+        for unit, _ in UNITS.owners(module)
+    )
+
+
+@contextlib.contextmanager
+def whole_on_the_cpu(module: nn.Module, here: bool, name: str, override: str) -> Iterator[None]:
+    """As a summon without writeback, after which only the ranks with ``here`` hold the weights.
+
+    The devices hold one whole unit at a time. ``name`` is that of the method that needs this.
+    """
+    caller = f"{UNITS.path(module)}.{name}()"
+    units = [unit for unit in _units_of(module) if not unit.is_switched_off]
+    _meet(units, caller, override)
+    weights = []
+    for unit in units:
+        gathered = PlainWeights.gather(unit)
+        if here:
+            weights.append(gathered.on_the_cpu())
+        del gathered  # before the next is gathered
+    with shown_as_plain(weights, caller):
+        yield
+
+
+def _units_of(module: nn.Module) -> list[Unit]:
+    return [*(unit for unit, _ in UNITS.owners_outside(module)), *UNITS.within(module)]
+
+
+def _meet(units: list[Unit], caller: str, override: str) -> Layout | None:
+    """Return the units' ranks; None if they have no weights."""
+    for unit in units:
+        unit.settle()
+        if not (unit.is_gathered_on_request or unit.is_between_passes()):
+            raise RuntimeError(
+                f"torch_overrides: {caller} cannot run during a forward or a backward through "
+                f"{unit.path}. There, use torch_overrides.get_full_parameter."
+            )
+    groups: dict[Any, None] = {}
+    for unit in units:
+        groups.update((group, None) for layout in unit.layouts() for group in layout.groups)
+        for shard in filter(is_dtensor, unit.parameters()):  # for tensor parallelism
+            groups.update(dict.fromkeys(shard.device_mesh.get_all_groups()))  # type: ignore[attr-defined]
+    if not groups:
+        return None
+    device = next(layout.device for unit in units for layout in unit.layouts())
+    meet(groups, device, f"{caller}/{units[0].topic}", caller, override)
+    return Layout(tuple(groups), device)
+
+
+@contextlib.contextmanager
+def _restoring_other_parameters(module: nn.Module, units: list[Unit]) -> Iterator[None]:
+    """Drop edits of what is whole already: inside an outer summon, or outside every unit."""
+    gathered = {(id(each.holder), each.name) for unit in units for each in unit.weights()}
+    flat = {id(param) for unit in units for param in unit.parameters()}
+    saved = {
+        id(param): (param, local(param).detach().clone())
+        for holder in walk(module)
+        for name, param in holder._parameters.items()
+        if param is not None and (id(holder), name) not in gathered and id(param) not in flat
+    }
+    try:
+        yield
+    finally:
+        for param, value in saved.values():
+            data = local(param).data
+            # Not through the parameter, which a backward that is yet to come may have saved.
+            if data.shape == value.shape:
+                with torch.inference_mode(data.is_inference()):
+                    data.copy_(value)

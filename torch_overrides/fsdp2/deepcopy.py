@@ -1,0 +1,137 @@
+"""Shard copied modules as ``fully_shard`` sharded the originals, and give them copied shards.
+
+This takes fully_shard's own steps, on weights that have no memory. Calling it would make new
+process groups for some settings, and would miss those that were changed afterwards.
+"""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+from torch.distributed.fsdp._fully_shard._fully_shard import FSDPModule
+from torch.distributed.tensor import DTensor
+
+from ..core.registry import UNITS
+from ..core.unit import Memo, Unit, UnitCopy
+from ..patching.patcher import Patcher
+from .groups import Group, State, groups_of, init_state
+from .weights import Fsdp2Weight
+
+if TYPE_CHECKING:
+    from .unit import Fsdp2Unit
+
+_PREFETCH_LISTS = ("_states_to_forward_prefetch", "_states_to_backward_prefetch")
+# A group's public attributes are its settings, apart from these. A copy starts with gradient
+# synchronisation on, since that is switched for one micro-batch at a time.
+_NOT_SETTINGS = ("modules", "fsdp_params", "comm_ctx", "reduce_grads", "all_reduce_grads")
+_PRIVATE_SETTINGS = ("_comm", "_hook", "_hook_stream", "_fn", "_prepare_reduce_scatter_inputs")
+"""How the names end."""
+
+
+def install(patcher: Patcher) -> None:
+    """Take away the ``__deepcopy__`` that raises, which wrappers such as PEFT's would find too."""
+
+    def allow_copies(cls: type) -> None:
+        if (refusal := vars(cls).get("__deepcopy__")) is not None:
+            cls.__deepcopy__ = None  # type: ignore[attr-defined]
+            patcher.on_revert(lambda: setattr(cls, "__deepcopy__", refusal))
+        for listener in UNITS.class_listeners:
+            listener(cls)
+
+    def __init_subclass__(cls: Any, **options: Any) -> None:
+        super(FSDPModule, cls).__init_subclass__(**options)
+        allow_copies(cls)
+
+    patcher.add(FSDPModule, "__init_subclass__", classmethod(__init_subclass__))
+    classes: list[type] = [FSDPModule]
+    for cls in classes:
+        classes += cls.__subclasses__()
+        allow_copies(cls)
+
+
+class Fsdp2Copy(UnitCopy):
+    def __init__(self, unit: Fsdp2Unit, memo: Memo) -> None:
+        self._unit, self._memo = unit, memo
+        self._state: State = memo.setdefault(id(unit.state), type(unit.state)())
+        for weight, gathered in zip(unit.sharded_weights, unit.shown_copies()):
+            shard = weight.parameter
+            if id(shard) not in memo:  # else an optimizer was copied first
+                piece = shard._local_tensor.detach().clone()
+                memo[id(shard)] = nn.Parameter(weight.distribute(piece), shard.requires_grad)
+            if gathered is not None:
+                memo[id(gathered)] = memo[id(shard)]
+            memo[id(shard.device_mesh)] = shard.device_mesh
+
+    def finish(self, number: str) -> Unit:
+        old, new = self._unit.state, self._state
+        modules = tuple(self._memo[id(module)] for module in self._unit.modules)
+        if (ignored := UNITS.ignored.get(self._unit.module)) is not None:
+            ignored = copy.deepcopy(ignored, self._memo)
+            UNITS.ignored.update((module, ignored) for module in modules)
+        init_state(new, modules, old, old._mp_policy)
+        if "_auto_reshard_after_forward" in vars(old):
+            new._auto_reshard_after_forward = old._auto_reshard_after_forward
+        unit: Any = UNITS.of(modules[0])
+        unit.number = number
+        for group in groups_of(old):
+            if "_fsdp_param_groups" in vars(new):
+                new._fsdp_param_groups.append(self._copy_group(group, unit))
+            else:
+                new._fsdp_param_group = self._copy_group(group, unit)
+        return unit
+
+    def _copy_group(self, old: Group, unit: Fsdp2Unit) -> Group:
+        weights = [each for each in self._unit.sharded_weights if each.param in old.fsdp_params]
+        blanks = [self._put_blank(weight) for weight in weights]
+        placements = {id(blank): each.param.fsdp_placement for blank, each in zip(blanks, weights)}
+        as_sharded = old.fsdp_params[0].post_forward_mesh_info
+        new = type(old)(
+            blanks,
+            unit.modules,
+            old.mesh_info,
+            as_sharded,
+            old.device,
+            lambda blank: placements[id(blank)],
+            unit.state._mp_policy,
+            old.offload_policy,
+        )
+        for weight, copied in zip(weights, unit.sharded_weights[-len(weights) :]):
+            copied.param.mp_policy = weight.param.mp_policy
+            copied.replace_shard(self._memo[id(weight.parameter)])
+        vars(new).update((name, vars(old)[name]) for name in vars(new) if _is_setting(name))
+        is_automatic = getattr(self._unit.state, "_auto_reshard_after_forward", True)
+        if is_automatic and self._unit.role.leads and self._unit.state._is_root is not None:
+            new.post_forward_mesh_info = as_sharded  # staying gathered was a root's default
+        return new
+
+    def _put_blank(self, weight: Fsdp2Weight) -> nn.Parameter:
+        """Give the copied modules a weight like the one that fully_shard found, but on meta."""
+        shard, info = weight.parameter, weight.param._module_info
+        data = torch.empty(weight.param._orig_size, dtype=shard.dtype, device="meta")
+        if (spec := weight.tensor_parallel_spec) is not None:
+            meta = spec.tensor_meta._replace(dtype=shard.dtype)
+            data = DTensor(data, dataclasses.replace(spec, tensor_meta=meta), requires_grad=False)
+        blank = nn.Parameter(data, shard.requires_grad)
+        holders = (info.module, *info.shared_modules)
+        for holder, name in zip(holders, (info.param_name, *info.shared_param_names)):
+            if id(holder) not in self._memo or name not in holder._parameters:
+                raise RuntimeError(
+                    f"torch_overrides: cannot copy {self._unit.path}, because the weight {name!r} "
+                    f"of a {type(holder).__name__} was taken out of it after fully_shard. Change "
+                    "the model before sharding it."
+                )
+            self._memo[id(holder)]._parameters[name] = blank
+        return blank
+
+    def link_to_other_copies(self) -> None:
+        for name in _PREFETCH_LISTS:
+            targets = map(id, getattr(self._unit.state, name))
+            setattr(self._state, name, [self._memo[key] for key in targets if key in self._memo])
+
+
+def _is_setting(name: str) -> bool:
+    return name.endswith(_PRIVATE_SETTINGS) if name[0] == "_" else name not in _NOT_SETTINGS

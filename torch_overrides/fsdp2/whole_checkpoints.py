@@ -1,0 +1,67 @@
+"""Let ``load_state_dict`` take whole tensors. Each rank keeps its piece, and none communicates."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..core.tensors import is_dtensor
+from ..core.weights import weight_of
+from ..patching.patcher import Function, Patcher
+from .groups import groups_of
+from .root import drop_buffers_of_old_dtype
+from .weights import Fsdp2Weight
+
+
+def install(patcher: Patcher) -> None:
+    takes = ["self", "state_dict", "prefix", "local_metadata"]
+    patcher.wrap(nn.Module, "_load_from_state_dict", _accept_whole_tensors, takes=takes)
+
+
+def _accept_whole_tensors(original: Function) -> Function:
+    """Stock torch refuses to copy a plain tensor into a DTensor."""
+
+    def _load_from_state_dict(self: nn.Module, *args: Any, **kwargs: Any) -> None:
+        if "_is_fsdp_managed_module" not in self.__dict__:
+            return original(self, *args, **kwargs)
+        # As the last hook, since the user's may rename keys, and FSDP's puts the shards in place.
+        with self._register_load_state_dict_pre_hook(_cut_whole_tensors, with_module=True):
+            return original(self, *args, **kwargs)
+
+    return _load_from_state_dict
+
+
+@torch.no_grad()
+def _cut_whole_tensors(
+    module: nn.Module, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: Any
+) -> None:
+    for name, param in list(module._parameters.items()):
+        weight = None if param is None else weight_of(param)
+        whole = state_dict.get(prefix + name)
+        is_plain = isinstance(whole, torch.Tensor) and not is_dtensor(whole)
+        if not (isinstance(weight, Fsdp2Weight) and is_plain and whole.shape == weight.shape):  # type: ignore[union-attr]
+            continue  # torch says what is wrong, if anything is
+        piece = weight.cut_plain(whole.detach())  # type: ignore[union-attr]
+        if not metadata.get("assign_to_params_buffers"):
+            state_dict[prefix + name] = weight.distribute(piece)
+        else:
+            state_dict[prefix + name] = _assign(weight, piece)
+
+
+def _assign(weight: Fsdp2Weight, piece: torch.Tensor) -> torch.Tensor:
+    """Return what torch is to assign. Tied modules must all end up with the same parameter."""
+    param, shard = weight.param, weight.parameter
+    device = "meta" if piece.is_meta else "cpu" if param.offload_to_cpu else param.device
+    new = weight.distribute(piece.to(device, copy=True, memory_format=torch.contiguous_format))
+    if torch.__future__.get_swap_module_params_on_conversion():
+        return new  # torch swaps the contents, and keeps the parameter
+    if (shard.device, shard.dtype) == (new.device, new.dtype):
+        shard.copy_(new)
+        return shard
+    weight.replace_shard(nn.Parameter(new, shard.requires_grad))
+    for group in groups_of(weight.unit.state):  # type: ignore[attr-defined]
+        if len({each.sharded_param.dtype for each in group.fsdp_params}) == 1:
+            drop_buffers_of_old_dtype(group)
+    return weight.parameter
