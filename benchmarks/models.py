@@ -55,7 +55,7 @@ class Tiny(nn.Module):
         return self.blocks(x)
 
 
-def shard(model: Any, api: int, root: bool = True, keep: bool = False) -> Any:
+def shard(model: Any, api: int, root: bool = True, keep: bool = False, **more: Any) -> Any:
     """Make each of ``model.blocks`` a unit. With ``keep``, none reshards after forward."""
     wrap: Any = fsdp.FullyShardedDataParallel if api == 1 else fsdp.fully_shard
     options: dict[str, Any] = {"device_id": device(), "use_orig_params": True}
@@ -64,6 +64,7 @@ def shard(model: Any, api: int, root: bool = True, keep: bool = False) -> Any:
     if keep:
         strategy = {"sharding_strategy": fsdp.ShardingStrategy.SHARD_GRAD_OP}
         options.update(strategy if api == 1 else {"reshard_after_forward": False})
+    options.update(more)
     model.to(device())
     for index, block in enumerate(model.blocks):
         model.blocks[index] = wrap(block, **options)

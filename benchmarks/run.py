@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import copy
 import datetime
 import functools
 import itertools
@@ -126,6 +127,23 @@ def save(pairs: int) -> None:
         report(f"{title}, peak memory", "the block's size", peak)
 
 
+def copying(_pairs: int) -> None:
+    if dist.get_backend() != "fake":
+        return
+    block_bytes = 4 * sum(param.numel() for param in Gpt(blocks=1).blocks.parameters())
+    for title, api, options in (
+        ("FSDP1", 1, {}),
+        ("FSDP1 without use_orig_params", 1, {"use_orig_params": False}),
+        ("FSDP2", 2, {}),
+    ):
+        model = shard(Gpt(blocks=32), api, **options).blocks
+        shards = sum(getattr(each, "_local_tensor", each).nbytes for each in model.parameters())
+        copies: list[nn.Module] = []  # kept, so that none is freed during the measurement
+        peak = peak_bytes(warmed(lambda: copies.append(copy.deepcopy(model))))  # noqa: B023
+        result = ratio(peak - shards, block_bytes, "MiB")
+        report(f"{title} deepcopy of 32 blocks, peak beyond the shards", "one block", result)
+
+
 def wrapping(pairs: int) -> None:
     def prepare(api: int, units: int, active: bool) -> Setup:
         @contextlib.contextmanager
@@ -236,6 +254,7 @@ BENCHMARKS = {
         optimizers,
         calls,
         save,
+        copying,
         meetings,
         made_root,
         generate,
@@ -249,6 +268,7 @@ SIMULATED = {
     "forward_only": 2,
     "one_token": 2,
     "save": 2,
+    "copying": 2,
     "generate": 2,
     "wrapping": 1024,
 }

@@ -15,14 +15,8 @@ from torch.testing._internal.common_utils import (
 import torch_overrides
 from harness.case import RankTest, apis, control, device, standalone
 from harness.docs import PAGES, python_blocks, run_page
-from harness.models import Net
 from harness.processes import ROOT
 from harness.twins import Twins, through
-
-
-def _halve(module):
-    for param in module.parameters(recurse=False):
-        param.data /= 2
 
 
 @instantiate_parametrized_tests
@@ -38,19 +32,21 @@ class TestDocsCode(RankTest):
 
     @parametrize("api", apis())
     def test_the_ema_recipe(self, api):
-        students, teachers = Twins(api), Twins(api, lambda: Net().apply(_halve))
-        batches = torch.stack([students.batches() for _ in range(3)])
-        for student, teacher, inputs in zip(students, teachers, (batches[:, self.rank], batches)):
-            run_page(
-                "docs/recipes.md",
-                "An EMA teacher",
-                student=student,
-                teacher=teacher,
-                batches=inputs,
-            )
-        for twins in (students, teachers):
-            twins.assert_same()
-            twins.infer()
+        twins = Twins(api)
+        batches = torch.stack([twins.batches() for _ in range(3)])
+        teachers = [
+            run_page("docs/recipes.md", "An EMA teacher", student=each, batches=inputs)["teacher"]
+            for each, inputs in zip(twins, (batches[:, self.rank], batches))
+        ]
+        twins.assert_same()
+        self.assertEqual(*(each(batches[0]) for each in teachers))
+
+    @parametrize("api", apis())
+    def test_the_reference_model_recipe(self, api):
+        def penalty(model, x):
+            return run_page("docs/recipes.md", "A reference model", policy=model, x=x)["penalty"]
+
+        Twins(api).train(penalty)
 
     @control
     def test_readme(self):

@@ -1,11 +1,7 @@
 """What docs/errors.md lists as not fixed fails as it says, and each remedy works."""
 
-import copy
-import functools
-
 import pytest
 import torch
-from torch.optim.swa_utils import AveragedModel
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
@@ -14,7 +10,6 @@ from torch.testing._internal.common_utils import (
 
 from harness.case import RankTest, apis, device, needs
 from harness.docs import run_page
-from harness.libraries import shard_layers, tiny
 from harness.models import WIDTH, Block, Net, shard, tied_net
 from harness.processes import ROOT
 from harness.twins import Twins, assert_same_state, from_every_rank
@@ -59,30 +54,6 @@ class TestRemedies(RankTest):
         return self.assertRaisesRegex(AssertionError, "differs from the twin's")
 
     @parametrize("api", apis())
-    def test_deepcopy_and_averaged_model(self, api):
-        words = "another view of its base" if api == 1 else "FSDP does not support deepcopy"
-        for duplicate in (copy.deepcopy, AveragedModel):
-            with self.fails_with(words):
-                duplicate(Twins(api).model)
-        names = {}
-
-        def sharder(net, _):
-            section = "deepcopy and AveragedModel"
-            names.update(remedy(section, plain=net, shard=functools.partial(shard, api=api)))
-            return names["model"]
-
-        twins = Twins(api, sharder=sharder)
-        averages = names["averaged"], AveragedModel(twins.twin, use_buffers=True)
-        averages[1].update_parameters(twins.twin)
-        for _ in range(2):
-            twins.train()
-            for average, model in zip(averages, twins):
-                average.update_parameters(model)
-            with torch.no_grad():
-                x = twins.batches()[0]
-                self.assertEqual(*(average(x) for average in averages))
-
-    @parametrize("api", apis())
     def test_a_weight_used_as_a_tensor(self, api):
         twins = Twins(api, **({"use_orig_params": True} if api == 1 else {}))
         with self.fails_with("size mismatch" if api == 1 else "mixed torch.Tensor and DTensor"):
@@ -102,37 +73,25 @@ class TestRemedies(RankTest):
             twins.assert_same()
 
     @parametrize("api", apis())
-    def test_a_norm(self, api):
-        twins = Twins(api)
-        self.assertNotEqual(*from_every_rank(next(twins.model.parameters()).norm().item()))
-        norm = remedy("p.norm().item() differs between ranks", model=twins.model)["norm"]
-        self.assertEqual(norm, twins.twin.head.weight.norm().item())
-
-    @parametrize("api", apis())
-    def test_saving_on_rank_0(self, api):
+    def test_reading_or_saving_on_one_rank(self, api):
         twins, path = Twins(api), self.folder / "model.pt"
+        self.assertNotEqual(*from_every_rank(next(twins.model.parameters()).norm().item()))
         if api == 2 and self.rank == 0:
             torch.save(twins.model.state_dict(), path)
             self.assertLess(
                 len(torch.load(path, weights_only=False)["head.bias"].to_local()), WIDTH
             )
-        remedy("save_pretrained, or torch.save on rank 0", model=twins.model, path=path)
+        names = remedy("Reading or saving weights on one rank", model=twins.model, path=path)
+        self.assertEqual(names["norm"], twins.twin.head.weight.norm().item())
         if self.rank == 0:
             assert_same_state(torch.load(path, map_location=device()), twins.twin.state_dict())
 
-    @pytest.mark.libraries
-    def test_save_pretrained(self):
-        torch.manual_seed(0)
-        twin = tiny("llama").to(device())
-        model = shard_layers(copy.deepcopy(twin), 2)
-        section = "save_pretrained, or torch.save on rank 0"
-        state = remedy(section, model=model, path=self.folder / "model.pt")["state"]
-        if self.rank == 0:
-            with self.fails_with("data pointer on an invalid python storage"):
-                model.save_pretrained(self.folder / "shards")
-            model.save_pretrained(self.folder, state_dict=state)
-            loaded = type(twin).from_pretrained(self.folder).to(device())
-            assert_same_state(loaded.state_dict(), twin.state_dict())
+    def test_editing_a_state_dict(self):
+        twins = Twins()
+        twins.model.state_dict()["head.bias"].zero_()
+        for model in twins:
+            remedy("Editing the values of an FSDP1 state dict", model=model)
+        twins.train()
 
     @parametrize("api", apis())
     def test_tied_weights(self, api):

@@ -94,6 +94,7 @@ def test_release(version: str, folder: Path) -> Results:
         streams = outcome(python, *PYTEST, *CORE, *ON_SIMULATED_STREAMS, TEST_STREAMS="1")
         results[f"{version} streams"] = streams
         install(python, *LIBRARIES, "trl")
+        install(python, "--no-deps", "timm")
         results[f"{version} TRL"] = outcome(python, *PYTEST, "-m", "trl", TEST_TRL="1")
     if version == OLDER_WITH_LIBRARIES:
         install(python, *LIBRARIES)

@@ -268,6 +268,26 @@ def explore(
             run("clip", False, part=part)
 
         @ours
+        @rule(keep_the_original=st.booleans())
+        def deepcopy(self, keep_the_original):
+            run("deepcopy", False, keep_the_original=keep_the_original)
+
+        @ours
+        @rule(part=PART, assign=st.booleans())
+        def load_whole(self, part, assign):
+            run("load_whole", False, part=part, assign=assign)
+
+        @ours
+        @rule(part=PART)
+        def save_on_one_rank(self, part):
+            run("save_on_one_rank", False, part=part)
+
+        @ours
+        @rule(part=PART, writeback=st.booleans(), alone=st.booleans())
+        def edit_in_a_summon(self, part, writeback, alone):
+            run("edit_in_a_summon", False, part=part, writeback=writeback, alone=alone)
+
+        @ours
         @rule()
         def resume(self):
             run("resume", False)

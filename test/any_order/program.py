@@ -24,6 +24,7 @@ from harness.case import device
 from harness.models import WIDTH, low_precision, part_of, wrap
 from harness.recording import collectives_so_far, meetings_of
 from harness.twins import Twins, assert_same_state, from_every_rank, fsdp2_groups, gathered_units
+from torch_overrides.features.summon.context import whole_on_the_cpu
 
 
 class Node(nn.Module):
@@ -375,6 +376,44 @@ class Program:
                 for node in part_of(model, name).modules():
                     if isinstance(node, nn.Linear):
                         node.bias.add_(0.125)
+
+    def deepcopy(self, keep_the_original):
+        """Train a copy, and go on with that or with the original."""
+        before, copies = collectives_so_far(), self.twins.copied()
+        assert collectives_so_far() == before, "copying has communicated"
+        copies.backward()
+        copies.assert_same()
+        copies.step()
+        if not keep_the_original:
+            self.twins = copies
+
+    def load_whole(self, part, assign):
+        if self.api == 1:
+            return
+        model, twin = (part_of(each, self._name(part)) for each in self.twins)
+        state = {key: value * 0.75 for key, value in twin.state_dict().items()}
+        twin.load_state_dict(state)
+        model.load_state_dict(state, assign=assign and self._is_unit(self.twins.model))
+
+    def save_on_one_rank(self, part):
+        """As save_pretrained does."""
+        model, twin = (part_of(each, self._name(part)) for each in self.twins)
+        with whole_on_the_cpu(model, dist.get_rank() == 0, "save", ""):
+            if dist.get_rank() == 0:
+                state = {key: value.to(device()) for key, value in model.state_dict().items()}
+                assert_same_state(state, twin.state_dict(), 1e-4)
+
+    @torch.no_grad()
+    def edit_in_a_summon(self, part, writeback, alone):
+        model, twin = (part_of(each, self._name(part)) for each in self.twins)
+        # Parameters outside every unit are each rank's own, as under DDP.
+        edits = dist.get_rank() == 0 or not (alone and self._is_unit(self.twins.model))
+        with torch_overrides.summon_full_params(model, writeback=writeback):
+            x = self.twins.batches()[0]
+            assert_close(model(x), twin(x), atol=1e-4, rtol=1e-4)
+            for each in [model] * edits + [twin] * writeback:
+                for param in each.parameters():
+                    param[-1] += 0.125
 
     def wrap_again(self):
         self._drop_gradients()

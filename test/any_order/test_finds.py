@@ -1,5 +1,7 @@
 """Orders that the state machine found, kept by name."""
 
+import itertools
+
 import torch
 from torch import nn
 from torch.distributed.fsdp import BackwardPrefetch, ShardingStrategy
@@ -36,7 +38,9 @@ class TestFinds(RankTest):
     @needs("fsdp2")
     def test_a_units_layers_accumulate_in_different_precisions(self):
         twins = Twins(2, wide_net(2), **low_precision(2, torch.float32))
-        for last in ("", "branch.1"):
+        for last, is_kept in itertools.product(("", "branch.1"), (False, True)):
+            if is_kept:
+                twins.infer()
             with no_sync(twins.model):
                 twins.backward(through("head"))
             twins.train(through(last), steps=1)

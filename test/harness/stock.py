@@ -19,6 +19,7 @@ FAULTS = re.compile(
             r"setStorage: .* out of bounds|data is not allocated yet",
             r"expected to be in states|Expects `BACKWARD_PRE`|Expects the handle training",
             r"must have the same dtype|is a view and its base or another view",
+            r"FSDP does not support deepcopy|cannot pickle|support the deepcopy protocol",
             r'Unexpected key\(s\) in state_dict: "[\w.]*weight"',
             # wrong values
             r"a nested unit is a root",
@@ -59,6 +60,7 @@ def use_torchs_nearest_calls():
         clip_grad_norm_=lambda model, *args, **kwargs: nn.utils.clip_grad_norm_(
             model.parameters(), *args, **kwargs
         ),
+        summon_full_params=fsdp.FullyShardedDataParallel.summon_full_params,
         get_full_parameter=_part,
         get_part_state_dict=lambda model, name: _part(model, name).state_dict(),
         set_part_state_dict=lambda model, name, state: _part(model, name).load_state_dict(state),

@@ -104,6 +104,19 @@ class Twins:
         self.model, self.twin = outer(self.model, extra), outer(self.twin, twin_extra)
         self._optimizers = None
 
+    def copied(self, name=""):
+        """Return deep copies of both models, or of one part of each, as twins of their own."""
+        twins, ours, theirs = copy.copy(self), {}, {}
+        twins.model = copy.deepcopy(part_of(self.model, name), ours)
+        twins.twin = copy.deepcopy(part_of(self.twin, name), theirs)
+        twins._twin_of = {
+            ours[id(module)]: theirs[id(twin)]
+            for module, twin in self._twin_of.items()
+            if id(module) in ours and id(twin) in theirs
+        }
+        twins.plain, twins._optimizers = ours.get(id(self.plain)), None
+        return twins
+
     def batches(self):
         """One batch for each rank."""
         generator = torch.Generator().manual_seed(next(self._seeds))

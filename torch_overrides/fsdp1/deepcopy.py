@@ -94,7 +94,7 @@ class Fsdp1Copy(UnitCopy):
         return unit
 
     def _fill(self, old: Handle, new: Handle) -> None:
-        vars(new).update(copy.deepcopy({**vars(old), **_NEW_HANDLE}, self._memo))
+        new.__dict__.update(copy.deepcopy({**vars(old), **_NEW_HANDLE}, self._memo))
         flat_param = new.flat_param
         metadata = {
             name: value

@@ -19,7 +19,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ..core.compile import is_compiling, traced
 from ..core.passes import WATCHERS
 from ..core.registry import UNITS
-from ..core.tensors import full_tensor, is_dtensor, is_sharded_tensor, shares_memory
+from ..core.tensors import full_tensor, get_data, is_dtensor, is_sharded_tensor, shares_memory
 from ..core.unit import SavedValue, Weight
 from ..patching.patcher import Function, Patcher, require
 from .buffer_dtypes import inherit_original_dtypes, original_dtypes
@@ -190,16 +190,20 @@ def _announce_saved_values(
             prefix + key: unit.sharded_weights[weight.position]
             for key, weight in _by_key(part, unit.weights()).items()
         }
-        for buffer in (each for module in UNITS.plain(top) for each in module._buffers.values()):
+        for buffer in (each for module in UNITS.plain(top) for each in module.buffers(False)):
             key = buffer_keys.get(id(buffer), "")
             if key in state and not shares_memory(state[key], buffer):
                 sources[key] = buffer
         on_one_rank = getattr(fsdp._state_dict_config, "rank0_only", False) and fsdp.world_size > 1
+        first_values: dict[int, torch.Tensor] = {}
         for key, source in sources.items():
             value = state.get(key)
             # A ShardedTensor refuses arithmetic anyway.
             if isinstance(value, torch.Tensor) and not is_sharded_tensor(value):
                 is_whole = not (on_one_rank or is_dtensor(value))
+                first = first_values.setdefault(id(source), value)
+                if is_whole and first is not value:  # a tied weight's keys share their memory
+                    value = state[key] = get_data(first)
                 unit.on_state_dict(SavedValue(key, value, source, is_whole))  # type: ignore[misc]
 
 

@@ -54,11 +54,8 @@ def _finalise_every_unit(original: Function) -> Function:
             _reduce_left_behind(units[0])
         groups = groups_of(*context.all_states)
         _mark_what_is_left_to_reduce(groups)
-        for each in units if [group for group in groups if not group.reduce_grads] else ():
-            if any(
-                not g.reduce_grads and g._training_state is not IDLE for g in groups_of(each.state)
-            ):
-                unit.tree.unsynced[each] = None
+        if not all(group.reduce_grads for group in groups):
+            unit.tree.unsynced.update(dict.fromkeys(filter(_has_accumulated, units)))
         unused_prefetches = [group for group in groups if group._all_gather_result is not None]
         original(self)
         if unused_prefetches:  # torch has freed them, and the next gather may reuse the memory
@@ -75,6 +72,14 @@ def _finalise_every_unit(original: Function) -> Function:
                 each.weight_hooks.pop().remove()
 
     return _root_post_backward_final_callback
+
+
+def _has_accumulated(unit: Fsdp2Unit) -> bool:
+    """A call of one of its layers leaves a kept unit idle, and hooks on its weights."""
+    return any(
+        not group.reduce_grads and (group._training_state is not IDLE or unit.weight_hooks)
+        for group in groups_of(unit.state)
+    )
 
 
 def _mark_what_is_left_to_reduce(groups: list[Group]) -> None:

@@ -55,7 +55,7 @@ class _WholeValue(_Value):
 
     @torch.no_grad()
     def before_edit(self) -> None:
-        """The weight may have changed since, as when it is tied and has a second key."""
+        """The weight may have changed since the state dict was taken."""
         source: Any = self.source()
         if isinstance(source, ShardedWeight):
             source.cut(self._whole).copy_(source.piece())

@@ -61,12 +61,10 @@ def _leave(edits: list[Edits], ranks: Layout | None, caller: str) -> None:
 
 def needs_gathering(module: nn.Module) -> bool:
     """Whether a state dict of ``module`` would now lack whole, plain weights, or gather them."""
+    owners = [unit for unit, _ in UNITS.owners(module) if not unit.is_switched_off]
     return any(
-        not unit.is_switched_off
-        and (
-            unit.has_dtensor_shards or (unit.has_flat_shards() and not unit.is_gathered_on_request)
-        )
-        for unit, _ in UNITS.owners(module)
+        unit.has_dtensor_shards or (unit.has_flat_shards() and not unit.is_gathered_on_request)
+        for unit in owners
     )
 
 
