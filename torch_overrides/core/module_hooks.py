@@ -11,6 +11,7 @@ FORWARD_TABLES = ("_forward_pre_hooks", "_forward_hooks")
 TABLES = (
     *FORWARD_TABLES,
     "_state_dict_pre_hooks",
+    "_state_dict_hooks",
     "_load_state_dict_pre_hooks",
     "_load_state_dict_post_hooks",
 )

@@ -22,7 +22,7 @@ from ...core.unit import Memo, Unit, UnitCopy
 from ..make_root.root import ROOT, root_of
 from ..methods import run_registered
 from ..routing import Routed, route
-from .state_dicts import write_edits_through
+from .state_dicts import allow_foreach_over_values, write_edits_through
 
 _SHARDING_MARKS = ("__composable_api", "_is_fsdp_managed_module", "_fsdp_use_orig_params")
 """How the names of the attributes begin that FSDP puts on the user's modules."""
@@ -169,6 +169,9 @@ class ModelCopy:
         copied = self._copies[unit].finish(f"{unit.number}.{unit.copies_made}")
         copied.keeps_as_a_root = unit.keeps_as_a_root
         copied.on_state_dict = write_edits_through
+        if unit.has_dtensor_shards and not any(each in self._copies for each in unit.ancestors()):
+            for module in copied.modules:
+                module._register_state_dict_hook(allow_foreach_over_values)
 
     def _add_what_was_asked_for(self, old: nn.Module, new: nn.Module) -> None:
         for name, method in vars(old).items():

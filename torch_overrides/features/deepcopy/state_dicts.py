@@ -2,6 +2,7 @@
 
 FSDP1's ``state_dict()`` holds copies, so an EMA that edits its values would do nothing. Programs
 may count on that for a model that they wrapped themselves, so this is for deep copies only.
+FSDP2's holds the weights themselves, but beside plain buffers.
 """
 
 from __future__ import annotations
@@ -20,6 +21,17 @@ from ..freshness.operation import Observer, Operation
 
 def write_edits_through(saved: SavedValue) -> None:
     watch(saved.value, _WholeValue(saved) if saved.is_whole_on_every_rank else _PartialValue(saved))
+
+
+def allow_foreach_over_values(_: Any, state: dict[str, Any], prefix: str, _metadata: Any) -> None:
+    """A state-dict hook. Torch refuses a foreach operation over DTensors and plain buffers."""
+    for key, value in state.items():
+        if key.startswith(prefix) and type(value) is torch.Tensor and not value.requires_grad:
+            watch(value, _BesideDTensors())
+
+
+class _BesideDTensors(Observer):
+    runs_operations = True  # so a foreach operation runs for one position at a time
 
 
 class _Value(Observer):

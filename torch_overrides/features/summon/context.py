@@ -13,6 +13,7 @@ from ...core.meeting import meet
 from ...core.registry import UNITS, walk
 from ...core.tensors import is_dtensor, local
 from ...core.unit import Layout, Unit
+from ...patching.patcher import lend
 from ..requirements import require_for
 from .edits import Edits, keep_edits
 from .plain import PlainWeights, shown_as_plain
@@ -30,10 +31,14 @@ def summon_full_params(module: nn.Module, *, writeback: bool = True) -> Iterator
     caller = f"summon_full_params({UNITS.path(module)})"
     units = [unit for unit in _units_of(module) if not unit.is_switched_off]
     with contextlib.ExitStack() as stack:
-        if _units_of(module) and not writeback:
+        if not writeback and (_units_of(module) or UNITS.around(module)):
             stack.enter_context(_restoring_other_parameters(module, units))
         if units:
             stack.enter_context(_summoned(units, caller, writeback))
+            why = "transformers' generate() would wait for the other ranks after each token"
+            for each in walk(module):
+                if "_is_fsdp_managed_module" in vars(each):
+                    stack.enter_context(lend(each, why=why, _is_fsdp_managed_module=False))
         yield
 
 
