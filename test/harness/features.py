@@ -38,6 +38,7 @@ FEATURES = {
     "parity_on_cpu": 'DEVICE_TYPE = "cpu"' in inspect.getsource(common_fsdp)
     or DEVICE_TYPE == "cuda",
     "fused_optimizers": hasattr(torch, "_fused_adagrad_") or DEVICE_TYPE == "cuda",
+    "engine_run_backward": hasattr(torch.autograd, "_engine_run_backward"),
     "storage_use_count": hasattr(torch._C, "_storage_Use_Count"),
     # Older releases cannot gather fake tensors.
     "fake_collectives": torch.__version__ >= "2.13",

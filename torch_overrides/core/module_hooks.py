@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
+from torch.nn.modules.module import _global_forward_hooks
 
 FORWARD_TABLES = ("_forward_pre_hooks", "_forward_hooks")
 TABLES = (
@@ -28,8 +29,19 @@ def sharding_hooks(
     """Yield the table and the key of each hook that fully_shard or this package put there."""
     for table in (getattr(module, name) for name in tables):
         for key, hook in list(table.items()):
-            if (getattr(function_of(hook), "__module__", None) or "").startswith(_SHARDING_CODE):
+            if _source_of(hook).startswith(_SHARDING_CODE):
                 yield table, key
+
+
+def has_users_forward_hooks(module: nn.Module) -> bool:
+    """Torch's own, as for tensor parallelism or weight norm, keep no activation for a loss."""
+    tables = (module._forward_hooks, module._forward_pre_hooks, _global_forward_hooks)
+    sources = (_source_of(hook) for table in tables for hook in table.values())
+    return any(not source.startswith(("torch.", "torch_overrides.")) for source in sources)
+
+
+def _source_of(hook: Any) -> str:
+    return getattr(function_of(hook), "__module__", None) or ""
 
 
 def do_nothing(*_args: Any, **_kwargs: Any) -> None:

@@ -61,6 +61,10 @@ class Registry:
         """Return the unit that ``module`` is or, failing that, the nearest that encloses it."""
         return self.of(module) or next(iter(self.parents(module)), None)
 
+    def was_enclosed(self, module: nn.Module) -> bool:
+        """Whether a unit has enclosed it at some time. Unlike ``parents``, this searches nothing."""
+        return id(module) in self._links
+
     def all(self, kind: type = object) -> list[Any]:
         # valuerefs() copies in one step, so another thread may be adding units meanwhile.
         units = dict.fromkeys(ref() for ref in self._units.valuerefs())

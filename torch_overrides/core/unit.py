@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from . import rank_check
+from .backward import Backward
 from .meeting import meet
 from .passes import Role, Tree, pause_watching, resume_watching
 from .registry import UNITS
@@ -104,6 +105,7 @@ class Unit(abc.ABC):
     torch_registers_methods: ClassVar[bool]
     """Whether a registered method gathers on stock torch too."""
     has_dtensor_shards: ClassVar[bool]
+    backward: Backward
 
     def __init__(self, modules: tuple[nn.Module, ...]) -> None:
         self.modules = modules

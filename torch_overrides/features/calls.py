@@ -14,7 +14,7 @@ from typing import Any
 
 from torch import nn
 from torch.jit import _recursive
-from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn.modules.module import _global_forward_hooks, register_module_module_registration_hook
 from torch.nn.utils.parametrize import ParametrizationList
 
 from ..core.compile import is_tracing, traced
@@ -29,20 +29,30 @@ from .outside_calls import OutsideCalls
 from .routing import Routed, route, unroute
 
 _CALL = "_compiled_call_impl"
+AROUND_HOOKS: list[Function] = []
+"""What runs the call of a module that has forward hooks; see hooked_activations.py."""
 _guarded: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 
 
 class _Guard:
-    def __init__(self, module: nn.Module, outside: OutsideCalls) -> None:
-        self.module, self.outside = module, outside
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self.outside: OutsideCalls | None = None
+        """None if the module is guarded only because it has hooks."""
         self.compiled = module.__dict__.get(_CALL)
 
     @traced
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        call = self.compiled or self.module._call_impl
-        if is_tracing() or (owner := self.outside.owner.unit) is None or owner.needs_no_help():
+        module, outside = self.module, self.outside
+        call = self.compiled or module._call_impl
+        if is_tracing():
             return call(*args, **kwargs)
-        return call_with_tensors_apart(self.outside, self.module, lambda: call, args, kwargs)
+        if module._forward_hooks or module._forward_pre_hooks or _global_forward_hooks:
+            for around in AROUND_HOOKS:
+                call = functools.partial(around, module, call, self.compiled is not None)
+        if outside is None or (owner := outside.owner.unit) is None or owner.needs_no_help():
+            return call(*args, **kwargs)
+        return call_with_tensors_apart(outside, module, lambda: call, args, kwargs)
 
     def __bool__(self) -> bool:
         """PEFT reads this attribute's truth to tell whether the module is compiled."""
@@ -92,10 +102,17 @@ def _guard(module: Any, owner: Unit, holders: set[int], is_called_by_torch: bool
     children = [each for each in module._modules.values() if each is not None and each not in UNITS]
     guarded_children = [child for child in children if _guard(child, owner, holders)]
     holds = bool(guarded_children) or id(module) in holders
-    if holds and not is_called_by_torch and not isinstance(module.__dict__.get(_CALL), _Guard):
-        module.__dict__[_CALL] = _Guard(module, OutsideCalls(owner))
-        _guarded[id(module)] = module
+    if holds and not is_called_by_torch and guard_of(module).outside is None:
+        guard_of(module).outside = OutsideCalls(owner)
     return holds
+
+
+def guard_of(module: nn.Module) -> _Guard:
+    """Return the module's guard, after giving it one if it had none."""
+    if not isinstance(module.__dict__.get(_CALL), _Guard):
+        module.__dict__[_CALL] = _Guard(module)
+        _guarded[id(module)] = module
+    return module.__dict__[_CALL]
 
 
 def _remove(guard: _Guard, module: nn.Module) -> None:
@@ -164,7 +181,6 @@ def _guard_the_compiled_wrapper(original: Function) -> Function:
                 stack.enter_context(lend(mod, why=why, forward=forward.__wrapped__))
             original(self, mod, *args, **kwargs)
         if isinstance(guard, _Guard):
-            self.__dict__[_CALL] = _Guard(self, guard.outside)
-            _guarded[id(self)] = self
+            guard_of(self).outside = guard.outside
 
     return __init__

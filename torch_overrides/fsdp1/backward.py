@@ -10,6 +10,7 @@ from torch.autograd import Variable
 from torch.distributed.fsdp import _runtime_utils
 from torch.distributed.fsdp._common_utils import HandleTrainingState, TrainingState
 
+from ..core.backward import GRAD_CALL
 from ..core.passes import Tree, pause_watching, resume_watching
 from ..core.streams import order_streams
 from ..patching.patcher import Function, Patcher, lend, require
@@ -54,6 +55,18 @@ def install(patcher: Patcher) -> None:
         _share_one_tree,
         takes=["root_state", "root_module"],
     )
+    patcher.wrap(_runtime_utils, "register_multi_grad_hook", _note_leaf_inputs)
+
+
+def _note_leaf_inputs(original: Function) -> Function:
+    """This is the hook that reshards a frozen unit. For a leaf, it raises in ``autograd.grad``."""
+
+    def register_multi_grad_hook(tensors: Any, hook: Any, *args: Any, **kwargs: Any) -> Any:
+        if (unit := unit_of(hook.args[0])) is not None:
+            unit.backward.has_hook_on_a_leaf = any(each.is_leaf for each in tensors)
+        return original(tensors, hook, *args, **kwargs)
+
+    return register_multi_grad_hook
 
 
 def _share_one_tree(original: Function) -> Function:
@@ -76,6 +89,8 @@ def _join_the_backward(original: Function) -> Function:
         unit = state.__dict__.get(UNIT)
         if unit is None:
             return original(state, module, handle, *args)
+        if GRAD_CALL.reached is not None:
+            GRAD_CALL.reached[unit] = None
         if unit not in unit.tree.in_backward:
             _join(unit)
         if state._is_root:
@@ -84,12 +99,15 @@ def _join_the_backward(original: Function) -> Function:
             if not handle._ran_pre_backward_hook:
                 handle._needs_pre_backward_unshard = True  # a later forward may have cleared it
                 if HOOK_STATE not in handle.flat_param.__dict__:
-                    _reopen(unit)
+                    unit.backward.reopen()
             elif (
                 handle._training_state is HandleTrainingState.BACKWARD_POST
                 and unit in unit.tree.shared
             ):
-                _reopen(unit)
+                unit.backward.reopen()
+            is_frozen = not handle.flat_param.requires_grad
+            if GRAD_CALL.reached is not None and is_frozen and unit.backward.has_hook_on_a_leaf:
+                unit.backward.remove_post_backward_hook()
         return original(state, module, handle, *args)
 
     return _pre_backward_hook
@@ -123,8 +141,8 @@ def _gather_after_reducing(original: Function) -> Function:
 
 def _join(entry: Fsdp1Unit) -> None:
     tree = entry.tree
-    if tree.forward is not None and torch.is_grad_enabled():
-        return  # create_graph inside a forward: the outer backward still needs the weights
+    if tree.forward is not None and (torch.is_grad_enabled() or GRAD_CALL.reached is not None):
+        return  # a gradient inside a forward: the outer backward still needs the weights
     if not tree.in_backward:
         Variable._execution_engine.queue_callback(functools.partial(_finalise, tree))
     new = [unit for unit in entry.subtree() if unit not in tree.in_backward]
@@ -152,20 +170,6 @@ def _leave_the_forward(entry: Fsdp1Unit, _gradients: Any) -> None:
     _runtime_utils._pre_backward_hook(fsdp, fsdp, fsdp._handle, None)
 
 
-@torch.enable_grad()
-def _reopen(unit: Fsdp1Unit) -> None:
-    """Prepare a unit again that the backward of another forward has already closed."""
-    fsdp, handle = unit.fsdp, unit.fsdp._handle
-    # Gather as a forward does, which rebuilds the parameter views that were dropped.
-    handle._training_state = HandleTrainingState.FORWARD
-    unit.disarm()
-    _runtime_utils._unshard(fsdp, handle, fsdp._unshard_stream, fsdp._pre_unshard_stream)
-    _runtime_utils._register_post_backward_hook(fsdp, handle)
-    handle._needs_pre_backward_unshard = handle._prefetched = True
-    handle._ran_pre_backward_hook = False
-    fsdp.training_state = TrainingState.IDLE
-
-
 def _finalise(tree: Tree) -> None:
     reached = tree.in_backward
     # torch reads from this one unit whether to wait for reductions and offloading.
@@ -189,9 +193,12 @@ def _finalise(tree: Tree) -> None:
         handle._needs_pre_forward_unshard = False  # set by a root that was recomputed
         # Casting or moving a parameter replaces its AccumulateGrad, and only the first has a hook.
         if handle._training_state is HandleTrainingState.BACKWARD_PRE and (
-            handle._uses_param_mixed_precision or handle._offload_params
+            handle._uses_param_mixed_precision
+            or handle._offload_params
+            or unit.backward.reduces_at_the_end
         ):
             _reduce_now(unit)
+        unit.backward.reduces_at_the_end = False
         has_gradient = handle._training_state is HandleTrainingState.BACKWARD_POST
         unit.has_unclipped_gradients = has_gradient
         if has_gradient and not unit.fsdp._sync_gradients:
@@ -202,6 +209,14 @@ def _finalise(tree: Tree) -> None:
         for handle in handles_of(list(reached))
         if handle._offload_params and not handle.flat_param._post_backward_called
         if handle._training_state is not HandleTrainingState.BACKWARD_PRE
+    ]
+    # Torch drops what a unit had accumulated if this backward prepared it and added nothing.
+    not_reduced += [
+        (flat_param, flat_param._saved_grad_shard)
+        for unit in reached
+        if unit.fsdp._sync_gradients
+        for flat_param in (handle.flat_param for handle in handles_of([unit]))
+        if not flat_param._post_backward_called and "_saved_grad_shard" in flat_param.__dict__
     ]
     # Torch takes a NO_SHARD unit for idle, although its modules hold views in place of parameters
     # if it was prefetched in vain, or prepared for a backward that gave it no gradient.

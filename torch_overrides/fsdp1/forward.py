@@ -9,6 +9,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import _runtime_utils
 from torch.distributed.fsdp._common_utils import HandleTrainingState, TrainingState
 
+from ..core.backward import hook_hidden_outputs, next_node_number
 from ..core.casting import CastOnRefusal
 from ..core.passes import ForwardPass, Role
 from ..core.streams import order_streams
@@ -49,8 +50,12 @@ def _enter_anywhere(original: Function) -> Function:
     def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         unit = self.__dict__[UNIT]
         if unit.tree.forward is not None:
-            return original(self, *args, **kwargs)
-        return (_recompute if in_backward() else _enter)(original, unit, args, kwargs)
+            output = original(self, *args, **kwargs)
+        else:
+            output = (_recompute if in_backward() else _enter)(original, unit, args, kwargs)
+        if type(output) is not torch.Tensor or output._base is not None:
+            hook_hidden_outputs(unit, output)
+        return output
 
     return forward
 
@@ -158,7 +163,9 @@ def _allow_backward_inside(original: Function) -> Function:
     def _register_post_backward_hook(state: Any, handle: Any) -> None:
         original(state, handle)
         unit = state.__dict__.get(UNIT)
-        forward = unit and unit.tree.forward
+        if unit is None:
+            return
+        unit.backward.first_node, forward = next_node_number(), unit.tree.forward
         if forward is not None and forward.entry is unit and handle and not forward.is_recomputed:
             backward.expect_backward_inside_forward(unit)
 

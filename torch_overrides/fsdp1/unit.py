@@ -54,6 +54,7 @@ from .handles import (
     storage_is_current,
 )
 from .outcome import Outcome, guess_outcome
+from .pre_backward import Fsdp1Backward
 from .stand_in import Fsdp1StandIn
 from .weights import sharded_weights
 
@@ -65,11 +66,13 @@ class Fsdp1Unit(Unit):
     entry_override = "fsdp1_entry"
     torch_registers_methods = False
     has_dtensor_shards = False
+    backward: Fsdp1Backward
 
     def __init__(self, fsdp: Any) -> None:
         super().__init__((fsdp,))
         self.fsdp, fsdp.__dict__[UNIT] = fsdp, self
         self.sharded_weights = sharded_weights(self, fsdp._handle)
+        self.backward = Fsdp1Backward(self)
         self.has_been_entry = False
         self.runs_in_part = False
         """Whether the running forward is only that of a module inside it."""
@@ -490,6 +493,7 @@ class Fsdp1Unit(Unit):
         for unit in tree.in_backward:
             unit.make_idle()
             unit.disarm()
+            unit.backward.reduces_at_the_end = False
             for flat_param in (handle.flat_param for handle in handles_of([unit])):
                 flat_param.__dict__.pop("_saved_grad_shard", None)
                 flat_param._post_backward_called = False
@@ -553,8 +557,7 @@ class Fsdp1Unit(Unit):
         handle = self.fsdp._handle
         if handle is None or handle._training_state is HandleTrainingState.SUMMON_FULL_PARAMS:
             return
-        if self.is_armed():
-            handle.flat_param.__dict__.pop(HOOK_STATE)[-1].remove()
+        self.backward.remove_post_backward_hook()
         handle._needs_pre_backward_unshard = False
         if handle._skipped_use_sharded_views and handle._training_state is HandleTrainingState.IDLE:
             self.make_idle(free=False)

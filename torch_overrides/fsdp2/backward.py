@@ -6,6 +6,7 @@ from typing import Any
 
 from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 
+from ..core.backward import GRAD_CALL
 from ..core.passes import Role, pause_watching, resume_watching
 from ..core.streams import order_streams
 from ..patching.patcher import Function, Patcher
@@ -32,6 +33,13 @@ def _announce_the_backward(original: Function) -> Function:
     """A recomputed or compiled forward must find the classes that the first one did."""
 
     def _register_root_post_backward_final_callback(self: State) -> None:
+        if GRAD_CALL.reached is not None and self._training_state is PRE_BACKWARD:
+            unit = self.__dict__[UNIT]
+            # A layer of an enclosing unit may have been called, with the weights that it kept.
+            kept = [outer for outer in unit.ancestors() if not outer.must_gather()]
+            GRAD_CALL.reached.update(dict.fromkeys([*reversed(kept), unit]))
+            if unit.tree.forward is not None:
+                return  # torch's callback would reshard the units whose forward is still running
         if not self._state_ctx.post_backward_final_callback_queued:
             try:
                 pause_watching(_units_of(self))
@@ -50,6 +58,8 @@ def _finalise_every_unit(original: Function) -> Function:
         unit, context = self.__dict__[UNIT], self._state_ctx
         units = _units_of(self)
         pause_watching(units)  # a pipeline schedule calls this outside any backward
+        for each in units:
+            each.backward.stop_keeping()
         if not getattr(context, "manual_backward_finalization", False):
             _reduce_left_behind(units[0])
         groups = groups_of(*context.all_states)

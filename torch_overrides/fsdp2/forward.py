@@ -11,6 +11,7 @@ from torch import nn
 from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 
+from ..core.backward import hook_hidden_outputs
 from ..core.passes import ForwardPass, Role
 from ..core.registry import UNITS
 from ..core.tensors import expects_backward, in_backward, tensors_in
@@ -90,7 +91,10 @@ def _end_the_pass(original: Function) -> Function:
             forward = self.__dict__[UNIT].tree.forward
             if forward is not None:
                 forward.end(expects_backward(output))
-        return original(self, output)
+        output = original(self, output)
+        if type(output) is not torch.Tensor or output._base is not None:
+            hook_hidden_outputs(self.__dict__[UNIT], output)
+        return output
 
     return _register_pre_backward_hook
 

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 from torch.distributed.utils import _apply_to_tensors
 
+from ..core.backward import next_node_number
 from ..core.module_hooks import do_nothing
 from ..core.passes import Role
 from ..core.registry import UNITS
@@ -50,6 +51,7 @@ from .groups import (
     must_gather,
     wait_for_reductions,
 )
+from .pre_backward import Fsdp2Backward
 from .stand_in import Fsdp2StandIn
 from .weights import Fsdp2Weight
 
@@ -61,10 +63,12 @@ class Fsdp2Unit(Unit):
     entry_override = "fsdp2_entry"
     torch_registers_methods = True
     has_dtensor_shards = True
+    backward: Fsdp2Backward
 
     def __init__(self, state: State) -> None:
         super().__init__(tuple(state._modules))
         self.state, state.__dict__[UNIT] = state, self
+        self.backward = Fsdp2Backward(state)
         self.sharded_weights: list[Any] = []
         for group in groups_of(state):
             self.add_weights_of(group)
@@ -308,6 +312,8 @@ class Fsdp2Unit(Unit):
             self.settle()
         if self.tree.failed_backward is not None:
             self.tree.warn_of_failed_backward()
+        if self.state._training_state is IDLE:
+            self.backward.first_node = next_node_number()
 
     def after_forward(self, *_: Any) -> None:
         """Finish a forward that raised. See [Note: How long weights stay gathered]."""
@@ -346,6 +352,7 @@ class Fsdp2Unit(Unit):
         for state in context.all_states:
             state._modules_to_run_forward.clear()
             state._training_state = IDLE
+            state.__dict__[UNIT].backward.stop_keeping()
         for group in groups_of(*context.all_states):
             group._training_state, group._partial_reduce_output = IDLE, None
             if group.reshard_after_backward:

@@ -83,7 +83,8 @@ OVERRIDES = (
         "fsdp1.forward:install",
         wraps="FullyShardedDataParallel.forward _runtime_utils._post_forward_reshard "
         "_runtime_utils._pre_backward_hook _runtime_utils._share_state_and_init_handle_attrs "
-        "_runtime_utils._register_post_backward_hook _runtime_utils._unshard",
+        "_runtime_utils._register_post_backward_hook _runtime_utils._unshard "
+        "_runtime_utils.register_multi_grad_hook",
         remove_when="torch ends a backward that entered below the root",
         needs=("fsdp1_structure",),
         native_marker=f"{FSDP}._runtime_utils._forward_entry",
@@ -200,6 +201,23 @@ OVERRIDES = (
         remove_when="calls is removed",
         trigger="torch._dynamo.eval_frame",
         needs=("calls",),
+    ),
+    Override(
+        "hooked_activations",
+        'a loss on what a forward hook kept raises "setStorage: ... out of bounds"',
+        "features.hooked_activations:install",
+        wraps="Module.register_forward_hook Module.register_forward_pre_hook",
+        remove_when="FSDP all-gathers for any backward that needs a weight",
+        upstream=f"{_PYTORCH}/173709",
+        needs=("calls",),
+    ),
+    Override(
+        "double_backward",
+        "so does a backward through a gradient, as for a gradient penalty",
+        "features.double_backward:install",
+        wraps="autograd._engine_run_backward† autograd.grad†",
+        remove_when="FSDP all-gathers for any backward that needs a weight",
+        needs=("fsdp1_entry or fsdp2_entry",),
     ),
     Override(
         "fsdp1_layer_summon",

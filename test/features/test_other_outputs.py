@@ -1,0 +1,257 @@
+"""A backward through hooked activations, views that were changed in place, and custom outputs."""
+
+import collections
+import contextlib
+import dataclasses
+import functools
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_forward_hook
+from torch.testing._internal.common_utils import (
+    instantiate_parametrized_tests,
+    parametrize,
+    run_tests,
+)
+from torch.utils.checkpoint import checkpoint
+
+import torch_overrides
+from harness.case import RankTest, apis, control, needs
+from harness.models import (
+    CONFIGS,
+    WIDTH,
+    Block,
+    Leaf,
+    Net,
+    low_precision,
+    part_of,
+    rootless,
+    shard,
+    wrap,
+)
+from harness.recording import collectives_of
+from harness.twins import Twins
+
+SETTINGS = {1: [{}, *CONFIGS[1]], 2: [*CONFIGS[2], {"reshard_after_forward": True}]}
+
+
+class Gated(Block):
+    """Uses a weight as a tensor, just before a layer that has none."""
+
+    def __init__(self):
+        super().__init__()
+        self.gain, self.point, self.turn = nn.Parameter(torch.rand(WIDTH)), nn.Identity(), None
+
+    def forward(self, x):
+        return super().forward(self.point(x * self.gain))
+
+
+class Stemmed(nn.Module):
+    """The root's weights come first, so that any gradient goes on to them."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem, self.first, self.second = nn.Linear(WIDTH, WIDTH), Gated(), Gated()
+
+    def forward(self, x):
+        return self.second(self.first(self.stem(x)))
+
+
+def shard_gated(model, api, top=wrap, **options):
+    for name in ("first", "second"):
+        block = getattr(model, name)
+        block.leaf = wrap(block.leaf, api, **options)
+        setattr(model, name, wrap(block, api, **options))
+    return top(model, api, **options)
+
+
+def captured(name, model, x, with_output=False, before=False, run=lambda model, x: model(x)):
+    seen, layer = [], part_of(model, name)
+    if before:
+        hook = layer.register_forward_pre_hook(lambda _, args: seen.append(args[0]))
+    else:
+        hook = layer.register_forward_hook(lambda _, args, output: seen.append(output))
+    with hook:
+        output = run(model, x)
+    return seen[0] + output if with_output else seen[0]
+
+
+LAYERS = ("stem", "first", "first.point", "second.point", "second.leaf", "second.mix")
+
+
+@instantiate_parametrized_tests
+class TestHookedActivations(RankTest):
+    @parametrize("api", apis())
+    def test_any_layer_or_unit(self, api):
+        for options in SETTINGS[api]:
+            twins = Twins(api, Stemmed, shard_gated, **options)
+            for name in LAYERS:
+                for how in ({}, {"with_output": True}, {"before": name != "stem"}):
+                    call = functools.partial(captured, name, **how)
+                    twins.train(call, steps=1, resharded=not options)
+
+    @parametrize("api", apis())
+    def test_two_forwards_mixed_precision_and_checkpointing(self, api):
+        def checkpointed(model, x):
+            return checkpoint(model, x, use_reentrant=False)
+
+        for options in SETTINGS[api]:
+            options = {**options, **low_precision(api, torch.float32)}
+            twins = Twins(api, lambda: Stemmed().double(), shard_gated, tolerance=1e-4, **options)
+            for name in LAYERS:
+                call = functools.partial(captured, name)
+                twice = lambda model, x: call(model, x) + call(model, 2 * x)
+                for each in (twice, functools.partial(call, run=checkpointed)):
+                    twins.train(each, steps=1, resharded=False)
+
+    @parametrize("api", apis())
+    def test_a_hook_from_before_sharding_that_replaces_the_output(self, api):
+        losses = []
+
+        def hook(_module, _args, output):
+            losses.append(output.square())
+            return output.detach()
+
+        def make():
+            net = Stemmed()
+            net.second.point.register_forward_hook(hook)
+            return net
+
+        def no_top(model, *_):
+            return torch_overrides.make_root(model)
+
+        for top in (wrap, no_top):
+            twins = Twins(api, make, functools.partial(shard_gated, top=top))
+            twins.train(lambda model, x: (model(x), losses.pop())[1])
+            twins.copied().train(lambda model, x: (model(x), losses.pop())[1])
+
+    @parametrize("api", apis())
+    def test_a_global_hook(self, api):
+        def call(model, x):
+            seen = []
+            with register_module_forward_hook(lambda *shown: seen.append(shown)):
+                model(x)
+            return [output for layer, _, output in seen if type(layer) is nn.Linear][1]
+
+        Twins(api, Stemmed, shard_gated).train(call)
+
+    @control
+    @parametrize("api", apis())
+    def test_hooks_that_only_look_add_no_collective(self, api):
+        for options in SETTINGS[api]:
+            twins = Twins(api, Stemmed, shard_gated, **options)
+            twice = lambda: twins.backward(lambda model, x: model(model(x)))
+            twins.train()
+            without = collectives_of(twice)
+            twins.step()
+            with contextlib.ExitStack() as stack:
+                for module in twins.model.modules():
+                    stack.enter_context(module.register_forward_hook(lambda *_: None))
+                    stack.enter_context(module.register_forward_pre_hook(lambda *_: None))
+                self.assertEqual(collectives_of(twice), without)
+            twins.assert_same()
+
+    @control
+    @needs("compile")
+    @parametrize("api", apis())
+    def test_a_compiled_layer_with_a_hook_is_compiled_once(self, api):
+        graphs = []
+        twins = Twins(api, Stemmed, shard_gated, **({"use_orig_params": True} if api == 1 else {}))
+        twins.plain.stem.register_forward_hook(lambda _, args, output: output.sin())
+        twins.twin.stem.register_forward_hook(lambda _, args, output: output.sin())
+        twins.plain.stem.compile(backend=lambda graph, _: graphs.append(graph) or graph.forward)
+        twins.train(steps=1)
+        compiled = len(graphs)
+        twins.train()
+        self.assertEqual(len(graphs), compiled)
+
+
+class Box:
+    def __init__(self, value):
+        self.value, self.itself = value, self
+
+
+class Slotted:
+    __slots__ = ("value",)
+
+    def __init__(self, value):
+        self.value = value
+
+
+class Nested(collections.UserDict):
+    def __init__(self, value):
+        super().__init__(deep=[Box(value)], noise=list(range(50_000)))
+
+    value = property(lambda self: self["deep"][0].value)
+
+
+@dataclasses.dataclass
+class Record:
+    value: torch.Tensor
+
+
+class Normal(torch.distributions.Normal):
+    def __init__(self, value):
+        super().__init__(value, 1.0)
+
+    value = property(lambda self: self.loc)
+
+
+def returning(wrap_output, unwrap):
+    """Return a model whose units wrap their outputs, and a function that calls it."""
+
+    class WrappingBlock(Block):
+        def forward(self, x):
+            return wrap_output(self.mix(self.leaf(x)) * 2)
+
+    class WrappingNet(Net):
+        def __init__(self):
+            super().__init__()
+            self.decoder = WrappingBlock()
+
+        def forward(self, x):
+            return wrap_output(self.head(unwrap(self.decoder(self.encoder(x)))))
+
+    return WrappingNet, lambda model, x: unwrap(model(x))
+
+
+@instantiate_parametrized_tests
+class TestHiddenOutputs(RankTest):
+    @parametrize("api", apis())
+    def test_a_view_that_is_changed_in_place(self, api):
+        ways = [
+            (lambda y: y[None][0], lambda view: view.mul_(2)),
+            (lambda y: (y.view(-1), None), lambda pair: pair[0].add_(1).view(-1, WIDTH)),
+            (lambda y: {"y": y.T}, lambda result: result["y"].relu_().T),
+            (lambda y: Box(y[:]), lambda box: box.value.mul_(2)),
+        ]
+        for options in SETTINGS[api]:
+            for way in ways:
+                net, call = returning(*way)
+                Twins(api, net, **options).train(call)
+
+    @parametrize("api", apis())
+    def test_objects_of_the_users_own(self, api):
+        for kind in (Box, Slotted, Nested, Record, Normal):
+            net, call = returning(kind, lambda output: output.value)
+            for sharder in (wrap, shard, rootless):
+                twins = Twins(api, net, sharder)
+                twins.train(call)
+                twins.train(lambda model, x: call(model, call(model, x)), steps=1)
+                twins.train(lambda model, x: model.decoder(x).value, steps=1)
+
+    @control
+    @parametrize("api", apis())
+    def test_a_view_is_not_cloned_and_adds_no_collective(self, api):
+        counts = []
+        for wrap_output in (torch.clone, lambda y: y[:]):
+            net, call = returning(wrap_output, lambda output: output)
+            twins = Twins(api, net)
+            twins.train(call)
+            counts.append(collectives_of(lambda: twins.backward(call)))
+        self.assertEqual(*counts)
+        self.assertIsNotNone(twins.model(twins.batches()[0])._base)
+
+
+if __name__ == "__main__":
+    run_tests()

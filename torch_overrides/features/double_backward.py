@@ -1,0 +1,62 @@
+"""Let a backward run through what ``torch.autograd.grad(..., create_graph=True)`` returned.
+
+The first backward runs as on stock torch, and reshards. The graph that it builds has saved the
+weights, and leads into the middle of each unit's forward, past FSDP's hooks. So a gradient for one
+of its results all-gathers every unit that it reached, and keeps them until that backward ends. If
+the graph is dropped, nothing is left behind.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+
+from ..core.backward import GRAD_CALL, nodes_of
+from ..core.registry import UNITS
+from ..core.tensors import in_backward, tensors_in
+from ..core.unit import Unit
+from ..patching.patcher import Function, Patcher
+
+
+def install(patcher: Patcher) -> None:
+    # Below torch.autograd.grad where possible, since scripts import that under names of their own.
+    if hasattr(torch.autograd, "_engine_run_backward"):
+        patcher.wrap(torch.autograd, "_engine_run_backward", _hook_the_gradients)
+    else:
+        patcher.wrap(torch.autograd, "grad", _hook_the_gradients, rebind_in="")
+
+
+def _hook_the_gradients(original: Function) -> Function:
+    """On stock torch, the second backward finds the weights freed."""
+
+    def grad(*args: Any, **kwargs: Any) -> Any:
+        is_plain_backward = kwargs.get("accumulate_grad", False)
+        if is_plain_backward or not UNITS or in_backward():
+            return original(*args, **kwargs)
+        if torch._C._are_functorch_transforms_active():
+            return original(*args, **kwargs)
+        reached: dict[Unit, None] = {}
+        GRAD_CALL.reached, differentiable = reached, []
+        try:
+            # Or a GPU's hooks would run on another thread, and not find GRAD_CALL.
+            with torch.autograd.set_multithreading_enabled(False):
+                gradients = original(*args, **kwargs)
+            differentiable = nodes_of(tensors_in(gradients)) if reached else []
+        finally:
+            GRAD_CALL.reached = None
+            for unit in reached:
+                if unit.tree.forward is not None and not unit.is_in_forward():
+                    unit.backward.return_to_forward(backward_follows=bool(differentiable))
+        for node in differentiable:
+            node.register_prehook(functools.partial(_keep_unsharded, list(reached)))
+        return gradients
+
+    return grad
+
+
+def _keep_unsharded(units: list[Unit], _gradients: object) -> None:
+    for unit in units:
+        if not unit.is_in_forward():
+            unit.backward.keep_unsharded()

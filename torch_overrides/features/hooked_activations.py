@@ -1,0 +1,74 @@
+"""Let a loss use the tensors that a forward hook was shown.
+
+A gradient for one of them prepares every unit that was running at the time, as a gradient for the
+units' own outputs would.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..core.backward import prepare_on_gradient
+from ..core.compile import is_tracing, traced
+from ..core.module_hooks import has_users_forward_hooks
+from ..core.registry import UNITS
+from ..core.tensors import in_backward, tensors_in
+from ..core.unit import Unit
+from ..patching.patcher import Function, Patcher
+from . import calls
+
+
+def install(patcher: Patcher) -> None:
+    for name in ("register_forward_hook", "register_forward_pre_hook"):
+        patcher.wrap(nn.Module, name, _guard_the_module)
+    calls.AROUND_HOOKS.append(_call_hooked_module)
+    patcher.on_revert(calls.AROUND_HOOKS.clear)
+    patcher.on_revert(UNITS.subscribe(_guard_hooked_modules))
+
+
+def _guard_the_module(original: Function) -> Function:
+    """Only modules with sharded weights have a guard, and a hook may go on any."""
+
+    @traced
+    def register_hook(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        handle = original(self, *args, **kwargs)
+        if not is_tracing() and UNITS.was_enclosed(self) and has_users_forward_hooks(self):
+            calls.guard_of(self)
+        return handle
+
+    return register_hook
+
+
+def _guard_hooked_modules(unit: Unit) -> None:
+    for top in unit.modules:
+        for _, module in UNITS.region(top):
+            if has_users_forward_hooks(module):
+                calls.guard_of(module)
+
+
+def _call_hooked_module(
+    module: nn.Module, call: Callable[..., Any], is_compiled: bool, /, *args: Any, **kwargs: Any
+) -> Any:
+    if not torch.is_grad_enabled() or in_backward() or not has_users_forward_hooks(module):
+        return call(*args, **kwargs)
+    # Outermost first, as in a backward from the model's output.
+    running = [unit for unit in reversed(UNITS.ancestors(module)) if unit.is_in_forward()]
+    hooked: set[torch.autograd.graph.Node | None] = set()
+
+    def hook_tensors(_module: nn.Module, *shown: Any) -> None:
+        new = [each for each in tensors_in(shown) if each.grad_fn not in hooked]
+        hooked.update(each.grad_fn for each in new)
+        prepare_on_gradient(running, new)
+
+    hook_tensors(module, args, kwargs)
+    with contextlib.ExitStack() as stack:
+        if not is_compiled:  # a hook may keep the output that it was given, and return another
+            stack.enter_context(module.register_forward_hook(hook_tensors, prepend=True))
+        output = call(*args, **kwargs)
+    hook_tensors(module, output)
+    return output
