@@ -47,9 +47,9 @@ class Gpt(nn.Module):
 
 
 class Tiny(nn.Module):
-    def __init__(self, blocks: int = 32) -> None:
+    def __init__(self, blocks: int = 32, width: int = 8) -> None:
         super().__init__()
-        self.blocks = nn.Sequential(*(nn.Linear(8, 8) for _ in range(blocks)))
+        self.blocks = nn.Sequential(*(nn.Linear(width, width) for _ in range(blocks)))
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return self.blocks(x)

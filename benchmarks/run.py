@@ -144,6 +144,23 @@ def copying(_pairs: int) -> None:
         report(f"{title} deepcopy of 32 blocks, peak beyond the shards", "one block", result)
 
 
+def double_backward(_pairs: int) -> None:
+    if dist.get_backend() != "fake":
+        return
+    for api in APIS:
+        model = shard(Tiny(32, width=512), api)
+        x = torch.randn(4, 512, device=device(), requires_grad=True)
+
+        def penalised(model: nn.Module = model, x: torch.Tensor = x) -> None:
+            (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+            slope.square().sum().backward()
+            model.zero_grad()
+
+        more = peak_bytes(warmed(penalised)) - peak_bytes(warmed(training_step(model, x)))
+        title = f"FSDP{api} double backward of 32 layers, peak beyond a step's"
+        report(title, "all weights", ratio(more, 32 * 4 * 512 * 513, "MiB"))
+
+
 def wrapping(pairs: int) -> None:
     def prepare(api: int, units: int, active: bool) -> Setup:
         @contextlib.contextmanager
@@ -255,6 +272,7 @@ BENCHMARKS = {
         calls,
         save,
         copying,
+        double_backward,
         meetings,
         made_root,
         generate,
@@ -269,6 +287,7 @@ SIMULATED = {
     "one_token": 2,
     "save": 2,
     "copying": 2,
+    "double_backward": 2,
     "generate": 2,
     "wrapping": 1024,
 }

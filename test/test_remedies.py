@@ -10,7 +10,7 @@ from torch.testing._internal.common_utils import (
 
 from harness.case import RankTest, apis, device, needs
 from harness.docs import run_page
-from harness.models import WIDTH, Block, Net, shard, tied_net
+from harness.models import DEFAULT, WIDTH, Block, Net, shard, tied_net
 from harness.processes import ROOT
 from harness.twins import Twins, assert_same_state, from_every_rank
 
@@ -107,20 +107,23 @@ class TestRemedies(RankTest):
         Twins(api, tied_net).train()
 
     @parametrize("api", apis())
-    def test_double_backward(self, api):
-        def exact(model, x):
-            return torch.autograd.grad(model(x.requires_grad_()).sum(), x, create_graph=True)[0]
+    def test_grad_with_respect_to_a_weight(self, api):
+        twins, section = Twins(api), "autograd.grad with respect to a sharded weight"
+        twins.train(lambda model, x: remedy(section, model=model, x=x)["gradient"])
+        model = Twins(api, **DEFAULT[api]).model
+        params = list(model.parameters())
+        with self.fails_with("appears to not have been used in the graph"):
+            torch.autograd.grad(model(twins.batches()[0]).sum(), params)
 
-        def estimated(model, x):
-            return remedy("Double backward", model=model, x=x, step=1e-4, direction=x.flip(0))
-
-        twins = Twins(api, lambda: Net().double())
-        twins.train(lambda model, x: estimated(model, x)["penalty"])
-        x = twins.batches()[0]
-        slope = torch.autograd.functional.jvp(twins.twin, x, x.flip(0))[1]
-        self.assertEqual(estimated(twins.model, x)["slope"], slope)
-        with self.fails_with("out of bounds for storage of size 0"):
-            Twins(api).backward(exact)
+    @parametrize("api", apis())
+    def test_a_penalty_on_x_grad(self, api):
+        twins, section = Twins(api), "A penalty on x.grad"
+        twins.train(lambda model, x: remedy(section, model=model, x=x.requires_grad_())["penalty"])
+        x = twins.batches()[0].requires_grad_()
+        words = "gradients of gradients" if api == 1 else "out of bounds for storage of size 0"
+        with self.fails_with(words):
+            twins.model(x).sum().backward(create_graph=True)
+            x.grad.square().sum().backward()
 
     @parametrize("api", apis())
     def test_a_loss_on_an_inner_tensor(self, api):
@@ -130,6 +133,8 @@ class TestRemedies(RankTest):
 
         twins = Twins(api, lambda: with_decoder(Returning), sharded_as_a_block)
         twins.train(lambda model, x: model.decoder(model.encoder(x))[1])
+        section = "A loss on a tensor that a unit kept"
+        Twins(api).train(lambda model, x: remedy(section, model=model, x=x)["penalty"])
         with self.fails_with("out of bounds for storage of size 0"):
             Twins(api, lambda: with_decoder(Tapped), sharded_as_a_block).backward(tapped)
 

@@ -134,6 +134,7 @@ CONFIGS = {
 PART = st.one_of(st.just(0), st.integers(0, 11))
 INFERENCE = st.sampled_from(["forward", "generate", "generate_directly", "registered"])
 TRAINING = st.sampled_from(["registered", "kept_by_generate", "checkpoint", "reentrant_checkpoint"])
+UNSEEN = st.sampled_from(["double_backward", "hooked", "view_in_place", "boxed"])
 # Touch a part and then, mostly, the whole: where stock torch raises.
 OPENINGS = st.builds(
     lambda part, touch, then: [touch(part), *then],
@@ -202,6 +203,16 @@ def explore(
         @rule(part=PART, how=training, second=second_part)
         def train_another_way(self, part, how, second):
             run("train", parts=[part, *second], how=how)
+
+        @precondition(lambda self: not series)
+        @rule(part=PART, how=UNSEEN, second=second_part)
+        def train_past_the_outputs(self, part, how, second):
+            run("train", parts=[part, *second], how=how)
+
+        @precondition(lambda self: not series)
+        @rule(part=PART, how=UNSEEN)
+        def drop_such_a_graph(self, part, how):
+            run("infer", part=part, grad=True, how=how)
 
         @rule(part=PART)
         def validate_before_the_step(self, part):

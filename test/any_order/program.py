@@ -45,11 +45,11 @@ class Node(nn.Module):
     # Outside every unit, nothing else would cast what a unit before it returned.
     casts_input = False
 
-    def forward(self, x):
+    def forward(self, x, returns=lambda output: output):
         x = x.to(self.first.weight.dtype) if self.casts_input else x
         x = torch.tanh(self.second(self.first(x)))
         x = x if self.head is None else x + torch.tanh(self.head(x))
-        return self.branches(x if self.gain is None else x * self.gain.to(x.dtype))
+        return returns(self.branches(x if self.gain is None else x * self.gain.to(x.dtype)))
 
     def score(self, x):
         return Node.forward(self, x) / 2
@@ -70,7 +70,29 @@ def _kept_by_generate(part, x):
     return part.kept
 
 
+def _with_its_slope(part, x):
+    with torch.enable_grad():
+        output = part(x.requires_grad_())
+        return output + torch.autograd.grad(output.sum(), x, create_graph=True)[0]
+
+
+def _last_hooked_activation(part, x):
+    layer, kept = [each for each in part.modules() if isinstance(each, Node)][-1].first, []
+    with layer.register_forward_hook(lambda _layer, _args, output: kept.append(output)):
+        part(x)
+    return kept[0]
+
+
+class Box:
+    def __init__(self, value):
+        self.value = value
+
+
 WAYS = {
+    "double_backward": _with_its_slope,
+    "hooked": _last_hooked_activation,
+    "view_in_place": lambda part, x: part(x, lambda output: (output * 2)[:]).mul_(0.75),
+    "boxed": lambda part, x: part(x, Box).value,
     "forward": lambda part, x: part(x),
     "generate": lambda part, x: part.generate(x),
     "generate_directly": lambda part, x: part.generate(x, directly=True),
@@ -267,7 +289,8 @@ class Program:
         if losses[1].requires_grad:
             for loss in losses:
                 loss.backward()
-            if self._strict and not self._accumulating and self._all_trainable():
+            reaches_all = how != "hooked" and self._all_trainable()
+            if self._strict and not self._accumulating and reaches_all:
                 after = gathered_units(self.twins.model)
                 assert not any(now > was for now, was in zip(after, before)), "still gathered"
 
@@ -454,8 +477,9 @@ class Program:
 
     def _call(self, index, how):
         """Return a part's name, and a function that runs it in the way ``how``."""
-        is_method = "checkpoint" not in how and how != "forward"
-        name = self._name(index, self._has_methods if is_method else None)
+        is_method = "generate" in how or how == "registered"
+        needs_a_node = is_method or how in ("hooked", "view_in_place", "boxed")
+        name = self._name(index, self._has_methods if needs_a_node else None)
         self._is_whole_forward &= not is_method and self._is_unit(part_of(self.twins.model, name))
         if how == "kept_by_generate" and self.api == 1:
             how = "forward"  # FSDP1 refuses a backward that comes through none of a unit's outputs

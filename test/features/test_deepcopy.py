@@ -307,5 +307,17 @@ class TestFourRanks(RankTest):
         self.assertEqual(model(x), twin(x))
 
 
+class TestOwnMethod(RankTest):
+    @control
+    def test_an_fsdp1_wrapper_finds_it(self):
+        class Shared(Net):
+            def __deepcopy__(self, memo):
+                return self
+
+        twins = Twins(1, lambda: Net())
+        twins.plain.__class__ = Shared
+        self.assertIs(copy.deepcopy(twins.model), twins.plain)
+
+
 if __name__ == "__main__":
     run_tests()

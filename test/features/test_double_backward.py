@@ -76,8 +76,7 @@ LOSSES = [
 class ForceField(Net):
     def forward(self, x):
         with torch.enable_grad():
-            energy = lambda at: self.branch(self.decoder(self.encoder(at)))
-            force = slope(energy, x, create_graph=self.training)
+            force = slope(lambda at: self.branch(self.decoder(self.encoder(at))), x, self.training)
         return self.head(force)
 
 
@@ -159,7 +158,7 @@ class TestDoubleBackward(RankTest):
             for loss in LOSSES:
                 twins.train(loss, steps=1)
 
-    @fault("setStorage|differs from the twin's|expected to be in states|is left in a pass|IDLE|mixed")
+    @fault("setStorage|differs from the twin's|expected to be in states|left in a pass|IDLE|mixed")
     @parametrize("api", apis())
     def test_inside_the_forward_in_training_and_validation(self, api):
         for options in SETTINGS[api]:

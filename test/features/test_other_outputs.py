@@ -21,7 +21,6 @@ from harness.models import (
     CONFIGS,
     WIDTH,
     Block,
-    Leaf,
     Net,
     low_precision,
     part_of,
@@ -100,9 +99,8 @@ class TestHookedActivations(RankTest):
             twins = Twins(api, lambda: Stemmed().double(), shard_gated, tolerance=1e-4, **options)
             for name in LAYERS:
                 call = functools.partial(captured, name)
-                twice = lambda model, x: call(model, x) + call(model, 2 * x)
-                for each in (twice, functools.partial(call, run=checkpointed)):
-                    twins.train(each, steps=1, resharded=False)
+                twins.train(lambda model, x: call(model, x) + call(model, 2 * x), 1, False)
+                twins.train(functools.partial(call, run=checkpointed), steps=1, resharded=False)
 
     @parametrize("api", apis())
     def test_a_hook_from_before_sharding_that_replaces_the_output(self, api):
@@ -140,7 +138,7 @@ class TestHookedActivations(RankTest):
     def test_hooks_that_only_look_add_no_collective(self, api):
         for options in SETTINGS[api]:
             twins = Twins(api, Stemmed, shard_gated, **options)
-            twice = lambda: twins.backward(lambda model, x: model(model(x)))
+            twice = functools.partial(twins.backward, lambda model, x: model(model(x)))
             twins.train()
             without = collectives_of(twice)
             twins.step()

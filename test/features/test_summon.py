@@ -110,6 +110,8 @@ class TestSummon(RankTest):
             twins.infer()
             with summon_full_params(twins.model, writeback=False):
                 edit(twins.model)
+                twins.model.decoder.turn.zero_()
+                twins.model.encoder.bfloat16()
             twins.infer()
             twins.train()
 
@@ -155,6 +157,9 @@ class TestSummon(RankTest):
                 edit(twins.model)
                 if self.rank == 1:
                     twins.model.head.bias = nn.Parameter(torch.ones(WIDTH + 1))
+        with self.assertRaisesRegex(ValueError, "was tied to another weight"):
+            with summon_full_params(twins.model):
+                twins.model.head.weight = twins.model.decoder.mix.weight
         twins.backward()
         optimizers = twins.optimizers
         with self.assertRaisesRegex(ValueError, "was changed through its shard"):

@@ -1,12 +1,15 @@
 """load_state_dict takes an ordinary checkpoint."""
 
+import os
+
 import pytest
 import torch
+import torch.distributed as dist
 from torch.testing._internal.common_utils import run_tests
 
-from harness.case import RankTest, device, fault
+from harness.case import RankTest, device, fault, standalone
 from harness.models import CONFIGS, PARTS, WIDTH, Net, part_of, shard, tied_net
-from harness.recording import collectives_of
+from harness.recording import collectives_of, meetings_of
 from harness.twins import Twins, assert_same_state
 
 pytestmark = pytest.mark.needs("fsdp2")
@@ -58,6 +61,27 @@ class TestWholeCheckpoints(RankTest):
             with self.assertRaisesRegex(RuntimeError, words):
                 twins.model.load_state_dict(wrong)
         twins.train()
+
+    @standalone
+    def test_a_load_on_one_rank_is_refused_at_the_next_forward(self):
+        twins = Twins(2)
+        state = changed(twins.twin)
+        twins.twin.load_state_dict(state)
+        if self.rank == 0:
+            twins.model.load_state_dict(state)
+            os.environ["TORCH_OVERRIDES_TIMEOUT"] = "0.2"
+            with self.assertRaisesRegex(
+                RuntimeError, "a forward of Net .* load_state_dict on every"
+            ):
+                twins.model(twins.batches()[0])
+            del os.environ["TORCH_OVERRIDES_TIMEOUT"]
+        else:
+            twins.batches()
+        dist.barrier()
+        if self.rank == 1:
+            twins.model.load_state_dict(state)
+        twins.train()
+        self.assertEqual(meetings_of(twins.train), 0)
 
     def test_the_users_hook_sees_whole_tensors(self):
         def transpose(state, prefix, *_):

@@ -14,7 +14,7 @@ from torch.testing._internal.common_utils import (
 )
 
 import torch_overrides
-from harness.case import RankTest, apis, control, device, fault, standalone
+from harness.case import RankTest, apis, control, device, fault, needs, standalone
 from harness.libraries import logits, shard_layers, tiny
 from harness.models import tied_net, wrap
 from harness.recording import collectives_of
@@ -42,6 +42,7 @@ class TestCopies(RankTest):
             twins.train(logits)
             twins.infer(logits)
             twins.plain.save_pretrained(self.folder / kind, is_main_process=self.rank == 0)
+            self.assertEqual(twins.plain.config.architectures, [type(twins.twin).__name__])
             self.assert_loads(twins.twin, self.folder / kind)
             twins.train(logits)
 
@@ -70,6 +71,49 @@ class TestCopies(RankTest):
             log = collectives_of(lambda: twins.plain.save_pretrained(self.folder, True, state))
             self.assertEqual(log, [])
         self.assert_loads(twins.twin, self.folder)
+
+    @control
+    @needs("fsdp2")
+    def test_only_the_writer_is_given_a_state_dict(self):
+        twins, is_main = Twins(2, lambda: tiny("llama"), shard_layers), self.rank == 0
+        for _ in range(2):
+            state = twins.twin.state_dict() if is_main else None
+            twins.model.save_pretrained(self.folder, is_main_process=is_main, state_dict=state)
+            self.assert_loads(twins.twin, self.folder)
+            twins.train(logits)
+
+    @control
+    @needs("fsdp2")
+    def test_a_hook_that_gathers_the_state_dict(self):
+        def gather(_module, state, *_):
+            state.update({key: value.full_tensor() for key, value in state.items()})
+
+        twins = Twins(2, lambda: tiny("llama"), shard_layers)
+        twins.model._register_state_dict_hook(gather)
+        twins.model.save_pretrained(self.folder)
+        self.assert_loads(twins.twin, self.folder)
+
+    @control
+    @needs("fsdp2")
+    def test_one_rank_saves_an_adapter_that_is_not_sharded(self):
+        import peft
+
+        model = shard_layers(tiny("llama").to(device()).requires_grad_(False), 2)
+        model.add_adapter(peft.LoraConfig(r=2, target_modules=["q_proj"]))
+        if self.rank == 0:
+            model.save_pretrained(self.folder)
+            self.assertTrue((self.folder / "adapter_model.safetensors").exists())
+        dist.barrier()
+
+    @control
+    def test_every_rank_runs_the_hooks_where_only_the_layers_are_fsdp1_units(self):
+        model, calls = tiny("llama").to(device()), []
+        for at, layer in enumerate(model.model.layers):
+            model.model.layers[at] = wrap(layer)
+        model._register_state_dict_hook(lambda *_: calls.append(None))
+        model.save_pretrained(self.folder / str(self.rank))
+        self.assertEqual(len(calls), 1)
+        self.assertTrue((self.folder / str(self.rank)).is_dir())
 
     @standalone
     @parametrize("api", apis())

@@ -24,6 +24,13 @@ _rendezvous: weakref.WeakKeyDictionary[Any, Rendezvous] = weakref.WeakKeyDiction
 _units_built: weakref.WeakKeyDictionary[Any, collections.Counter[str]] = weakref.WeakKeyDictionary()
 
 
+Excuse = Callable[[], bool]
+
+
+class CalledOff(Exception):
+    """The meeting is not needed after all."""
+
+
 def number_unit(module: torch.nn.Module, group: Any) -> str:
     """Count a new unit among those of its class on ``group``: two models may share every name."""
     counts = _units_built.setdefault(group, collections.Counter())
@@ -38,12 +45,22 @@ def meet(
     caller: str,
     override: str,
     advice: str = "",
+    unless: Excuse | None = None,
 ) -> None:
-    """Return once every rank of ``groups`` has come about ``topic``, or raise RuntimeError."""
+    """Return once every rank of ``groups`` has come about ``topic``, or raise RuntimeError.
+
+    Raise ``CalledOff`` as soon as ``unless()`` says that a rank has a good reason not to come.
+    """
     for group in dict.fromkeys(groups):
         timeout = timeout_for(group, device)
-        if missing := attend(group, topic, timeout, _need(caller)).missing:
+        if missing := attend(group, topic, timeout, _need(caller), unless=unless).missing:
+            _call_off_if(unless)  # another rank may have noticed first, and left
             raise RuntimeError(_explain_absence(caller, missing, timeout, override) + advice)
+
+
+def _call_off_if(excuse: Excuse | None) -> None:
+    if excuse is not None and excuse():
+        raise CalledOff
 
 
 def _need(caller: str) -> str:
@@ -61,7 +78,14 @@ def _explain_absence(caller: str, missing: list[int], timeout: float, override: 
     )
 
 
-def attend(group: Any, topic: str, timeout: float, need: str, note: Note | None = None) -> Outcome:
+def attend(
+    group: Any,
+    topic: str,
+    timeout: float,
+    need: str,
+    note: Note | None = None,
+    unless: Excuse | None = None,
+) -> Outcome:
     """Wait for the group's other ranks. A long wait warns, and gives ``need`` as the reason."""
     if group.size() == 1 or dist.get_backend(group) == "fake":
         return Outcome([], {})
@@ -72,6 +96,7 @@ def attend(group: Any, topic: str, timeout: float, need: str, note: Note | None 
 
     def warn_once(waited: float, missing: Callable[[], list[int]]) -> None:
         nonlocal has_warned
+        _call_off_if(unless)
         if waited >= WARN_AFTER_SECONDS and not has_warned:
             has_warned = True
             warnings.warn(

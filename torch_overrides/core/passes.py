@@ -32,7 +32,7 @@ import contextlib
 import enum
 import warnings
 import weakref
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .unit import Unit
@@ -103,7 +103,7 @@ class Tree:
         )
 
 
-class Watcher(Protocol):
+class Watcher:
     """Watches kept units between the times that FSDP uses them."""
 
     def pause(self, units: list[Unit]) -> None: ...

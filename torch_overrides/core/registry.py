@@ -62,7 +62,7 @@ class Registry:
         return self.of(module) or next(iter(self.parents(module)), None)
 
     def was_enclosed(self, module: nn.Module) -> bool:
-        """Whether a unit has enclosed it at some time. Unlike ``parents``, this searches nothing."""
+        """Whether a unit has ever enclosed it. Unlike ``parents``, this searches nothing."""
         return id(module) in self._links
 
     def all(self, kind: type = object) -> list[Any]:

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..core.passes import WATCHERS, pause_watching, resume_watching
+from ..core.passes import WATCHERS, Watcher, pause_watching, resume_watching
 from ..core.registry import UNITS
 from ..core.tensors import copy_views_of, is_dtensor, shares_memory, tensors_in
 from ..core.unit import Caller, Unit, Weight, Work
@@ -132,16 +132,13 @@ class _Generation:
         self._watched.switch_off()
 
 
-class _Generations:
+class _Generations(Watcher):
     """The ``Watcher`` that keeps FSDP's own work from counting as a use of the weights."""
 
     def pause(self, units: list[Unit]) -> None:
         for unit in units:
             if unit.generation is not None:
                 unit.generation.switch_off()
-
-    def refresh(self, units: list[Unit], purpose: str) -> None:
-        pass
 
     def resume(self, units: list[Unit]) -> None:
         for unit in units:

@@ -1,23 +1,49 @@
-"""Let ``load_state_dict`` take whole tensors. Each rank keeps its piece, and none communicates."""
+"""Let ``load_state_dict`` take whole tensors. Each rank keeps its piece, and none communicates.
+
+A load on only some ranks would mix two models, so the ranks meet before they next use the weights.
+"""
 
 from __future__ import annotations
 
+import weakref
 from typing import Any
 
 import torch
 from torch import nn
 
+from ..core.meeting import meet
+from ..core.passes import WATCHERS, Watcher
 from ..core.tensors import is_dtensor
-from ..core.weights import weight_of
+from ..core.unit import Unit
+from ..core.weights import ShardedWeight, weight_of
 from ..patching.patcher import Function, Patcher
 from .groups import groups_of
 from .root import drop_buffers_of_old_dtype
 from .weights import Fsdp2Weight
 
+_just_loaded: weakref.WeakSet[ShardedWeight] = weakref.WeakSet()
+
 
 def install(patcher: Patcher) -> None:
+    check = _AllRanksLoaded()
+    WATCHERS.append(check)
+    patcher.on_revert(lambda: WATCHERS.remove(check))
     takes = ["self", "state_dict", "prefix", "local_metadata"]
     patcher.wrap(nn.Module, "_load_from_state_dict", _accept_whole_tensors, takes=takes)
+
+
+class _AllRanksLoaded(Watcher):
+    def refresh(self, units: list[Unit], purpose: str) -> None:
+        if not _just_loaded:
+            return
+        loaded = [each for unit in units for each in unit.sharded_weights if each in _just_loaded]
+        if loaded:
+            first = loaded[0].unit
+            layout, topic = first.layouts()[0], f"loaded/{first.topic}/{len(loaded)}"
+            caller = f"After loading whole tensors, {purpose.format(units[0].path)}"
+            advice = " If every rank did make the call, call load_state_dict on every rank too."
+            meet(layout.groups, layout.device, topic, caller, "fsdp2_whole_checkpoints", advice)
+            _just_loaded.difference_update(loaded)
 
 
 def _accept_whole_tensors(original: Function) -> Function:
@@ -41,8 +67,11 @@ def _cut_whole_tensors(
         weight = None if param is None else weight_of(param)
         whole = state_dict.get(prefix + name)
         is_plain = isinstance(whole, torch.Tensor) and not is_dtensor(whole)
+        if weight is not None and is_dtensor(whole):
+            _just_loaded.discard(weight)
         if not (isinstance(weight, Fsdp2Weight) and is_plain and whole.shape == weight.shape):  # type: ignore[union-attr]
             continue  # torch says what is wrong, if anything is
+        _just_loaded.add(weight)
         piece = weight.cut_plain(whole.detach())  # type: ignore[union-attr]
         if not metadata.get("assign_to_params_buffers"):
             state_dict[prefix + name] = weight.distribute(piece)

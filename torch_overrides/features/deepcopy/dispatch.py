@@ -13,11 +13,13 @@ import functools
 from typing import Any
 
 from torch import nn
+from torch.nn.utils.parametrize import is_parametrized
 
-from ...core.registry import UNITS
+from ...core.registry import UNITS, unwrapped
 from ...core.unit import Memo, Unit
 from ...patching.patcher import Patcher
 from ..make_root.root import root_of
+from ..routing import is_wrapper
 from .model_copy import ModelCopy
 
 _COPIERS: dict[type, Any] = copy._deepcopy_dispatch  # type: ignore[attr-defined]
@@ -49,6 +51,8 @@ def _hand_back() -> None:
 
 
 def _deepcopy(module: nn.Module, memo: Memo) -> nn.Module:
+    if _forwards_to_the_users_method(module):
+        return _copy_as_usual(module, memo)
     if module in UNITS or root_of(module) is not None:
         return ModelCopy.of(memo).copy(module)
     wrapping = [unit for unit in UNITS.parents(module) if unit.module is module]
@@ -56,6 +60,12 @@ def _deepcopy(module: nn.Module, memo: Memo) -> nn.Module:
         # An unwrapped model needs its wrapper's shards, and keeps that wrapper alive.
         return ModelCopy.of(memo).copy(module, inside=wrapping[0].modules[0])
     return _copy_as_usual(module, memo)
+
+
+def _forwards_to_the_users_method(module: nn.Module) -> bool:
+    """On stock torch, an FSDP1 wrapper finds the ``__deepcopy__`` of the model inside it."""
+    has_method = getattr(module, "__deepcopy__", None) is not None
+    return has_method and is_wrapper(module) and not is_parametrized(unwrapped(module))
 
 
 def _copy_as_usual(module: nn.Module, memo: Memo) -> nn.Module:

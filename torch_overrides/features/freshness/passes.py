@@ -9,6 +9,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
 from ...core.meeting import meet
+from ...core.passes import Watcher
 from ...core.tensors import local
 from ...core.unit import Unit
 from .watch import Watch
@@ -19,7 +20,7 @@ _IF_UNSEEN = (
 )
 
 
-class Freshness:
+class Freshness(Watcher):
     """The ``Watcher`` of core/passes.py."""
 
     def __init__(self, on_first_watch: Callable[[], None]) -> None:

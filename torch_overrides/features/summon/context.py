@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...core.meeting import meet
+from ...core.meeting import Excuse, meet
 from ...core.registry import UNITS, walk
 from ...core.tensors import is_dtensor, local
 from ...core.unit import Layout, Unit
@@ -32,7 +32,7 @@ def summon_full_params(module: nn.Module, *, writeback: bool = True) -> Iterator
     units = [unit for unit in _units_of(module) if not unit.is_switched_off]
     with contextlib.ExitStack() as stack:
         if not writeback and (_units_of(module) or UNITS.around(module)):
-            stack.enter_context(_restoring_other_parameters(module, units))
+            stack.enter_context(_restoring_other_tensors(module, units))
         if units:
             stack.enter_context(_summoned(units, caller, writeback))
             why = "transformers' generate() would wait for the other ranks after each token"
@@ -65,23 +65,28 @@ def _leave(edits: list[Edits], ranks: Layout | None, caller: str) -> None:
 
 
 def needs_gathering(module: nn.Module) -> bool:
-    """Whether a state dict of ``module`` would now lack whole, plain weights, or gather them."""
-    owners = [unit for unit, _ in UNITS.owners(module) if not unit.is_switched_off]
+    """Whether a state dict of ``module`` would now lack whole, plain weights on stock torch."""
+    outside = [unit for unit, _ in UNITS.owners_outside(module)]
     return any(
-        unit.has_dtensor_shards or (unit.has_flat_shards() and not unit.is_gathered_on_request)
-        for unit in owners
+        unit.has_dtensor_shards
+        or (unit in outside and unit.has_flat_shards() and not unit.is_gathered_on_request)
+        for unit, _ in UNITS.owners(module)
+        if not unit.is_switched_off
     )
 
 
 @contextlib.contextmanager
-def whole_on_the_cpu(module: nn.Module, here: bool, name: str, override: str) -> Iterator[None]:
+def whole_on_the_cpu(
+    module: nn.Module, here: bool, name: str, override: str, unless: Excuse | None = None
+) -> Iterator[None]:
     """As a summon without writeback, after which only the ranks with ``here`` hold the weights.
 
     The devices hold one whole unit at a time. ``name`` is that of the method that needs this.
+    ``unless`` is as for ``meet``.
     """
     caller = f"{UNITS.path(module)}.{name}()"
     units = [unit for unit in _units_of(module) if not unit.is_switched_off]
-    _meet(units, caller, override)
+    _meet(units, caller, override, unless)
     weights = []
     for unit in units:
         gathered = PlainWeights.gather(unit)
@@ -96,7 +101,9 @@ def _units_of(module: nn.Module) -> list[Unit]:
     return [*(unit for unit, _ in UNITS.owners_outside(module)), *UNITS.within(module)]
 
 
-def _meet(units: list[Unit], caller: str, override: str) -> Layout | None:
+def _meet(
+    units: list[Unit], caller: str, override: str, unless: Excuse | None = None
+) -> Layout | None:
     """Return the units' ranks; None if they have no weights."""
     for unit in units:
         unit.settle()
@@ -113,24 +120,29 @@ def _meet(units: list[Unit], caller: str, override: str) -> Layout | None:
     if not groups:
         return None
     device = next(layout.device for unit in units for layout in unit.layouts())
-    meet(groups, device, f"{caller}/{units[0].topic}", caller, override)
+    meet(groups, device, f"{caller}/{units[0].topic}", caller, override, unless=unless)
     return Layout(tuple(groups), device)
 
 
 @contextlib.contextmanager
-def _restoring_other_parameters(module: nn.Module, units: list[Unit]) -> Iterator[None]:
-    """Drop edits of what is whole already: inside an outer summon, or outside every unit."""
+def _restoring_other_tensors(module: nn.Module, units: list[Unit]) -> Iterator[None]:
+    """Drop edits of buffers, and of parameters in an outer summon or outside every unit."""
     gathered = {(id(each.holder), each.name) for unit in units for each in unit.weights()}
     flat = {id(param) for unit in units for param in unit.parameters()}
-    saved = {
+    saved: dict[int, tuple[torch.Tensor, torch.Tensor]] = {
         id(param): (param, local(param).detach().clone())
         for holder in walk(module)
         for name, param in holder._parameters.items()
         if param is not None and (id(holder), name) not in gathered and id(param) not in flat
     }
+    buffers = [(holder._buffers, dict(holder._buffers)) for holder in walk(module)]
+    for buffer in (each for _, before in buffers for each in before.values() if each is not None):
+        saved[id(buffer)] = (buffer, local(buffer).detach().clone())
     try:
         yield
     finally:
+        for table, before in buffers:
+            table.update(before)  # a cast puts a new tensor in a buffer's place
         for param, value in saved.values():
             data = local(param).data
             # Not through the parameter, which a backward that is yet to come may have saved.

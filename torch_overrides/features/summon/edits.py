@@ -6,6 +6,8 @@ whole model to compare with would double the memory. So each unit is gathered on
 
 from __future__ import annotations
 
+from collections import Counter
+
 import torch
 import torch.distributed as dist
 
@@ -20,17 +22,19 @@ class Edits:
     """Of one unit. Make this before its weights are shown."""
 
     def __init__(self, weights: PlainWeights) -> None:
-        self.unit, self._weights = weights.unit, weights
+        self.unit, self.weights = weights.unit, weights
         self._pieces = [weight.piece().clone() for weight in self.unit.sharded_weights]
         self._was_trainable = [param.requires_grad for param in weights.params]
 
-    def problem(self) -> str | None:
-        """Say why the edits cannot be kept, if they cannot."""
+    def problem(self, uses: Counter[int]) -> str | None:
+        """Say why the edits cannot be kept. ``uses`` counts the weights that each parameter is."""
         for place in self.unit.weights():
             at = place.position
-            weight, param = self.unit.sharded_weights[at], self._weights.params[at]
+            weight, param = self.unit.sharded_weights[at], self.weights.params[at]
             if param is None or param.shape != weight.shape or param.is_meta:
                 what = "was removed or resized. Do that before sharding"
+            elif uses[id(param)] > 1:
+                what = "was tied to another weight. Do that before sharding"
             elif _differ(weight.piece(), self._pieces[at]):
                 what = "was changed through its shard, as by an optimizer. Do that outside"
             elif param.requires_grad != self._was_trainable[at] and weight.shard is None:
@@ -41,7 +45,7 @@ class Edits:
         return None
 
     def keep(self, ranks: Layout) -> None:
-        unit, params = self.unit, self._weights.params
+        unit, params = self.unit, self.weights.params
         if not params:
             return
         values = unit.gather_full_params()
@@ -68,7 +72,8 @@ class Edits:
 def keep_edits(edits: list[Edits], ranks: Layout, caller: str) -> None:
     """Every rank must call this."""
     with torch.inference_mode(False), torch.no_grad():
-        problem = next(filter(None, (each.problem() for each in edits)), None)
+        uses = Counter(id(param) for each in edits for param in each.weights.params)
+        problem = next(filter(None, (each.problem(uses) for each in edits)), None)
         dropped = f"torch_overrides: no edit inside {caller} was kept, because "
         raise_together(problem and f"{dropped}{problem}.", ranks)
         for each in edits:

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from ...core.module_hooks import FORWARD_TABLES, do_nothing, sharding_hooks
-from ...core.passes import WATCHERS, pause_watching, resume_watching
+from ...core.passes import WATCHERS, Watcher, pause_watching, resume_watching
 from ...core.registry import UNITS
 from ...core.tensors import in_backward
 from ...core.unit import Unit, Weight
@@ -128,7 +128,7 @@ def _refuse(name: str, caller: str, *_: Any) -> NoReturn:
     )
 
 
-class _RefuseBackward:
+class _RefuseBackward(Watcher):
     """The ``Watcher`` that stops the backward of a forward from before the summon."""
 
     def __init__(self, caller: str) -> None:
@@ -138,9 +138,3 @@ class _RefuseBackward:
         for unit in units if in_backward() else ():
             if unit.is_switched_off and not unit.stands_in:
                 _refuse(unit.path, self._caller)
-
-    def refresh(self, units: list[Unit], purpose: str) -> None:
-        pass
-
-    def resume(self, units: list[Unit]) -> None:
-        pass
