@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from _torch_overrides_switch import read_switch
 
 from .patching.activation import OverrideStatus, apply, revert, status
+from .patching.category import MistakeWarning, honour_warning_options
 
 if TYPE_CHECKING:
     from .features.clipping import clip_grad_norm_
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.2.0"
 __all__ = [
+    "MistakeWarning",
     "OverrideStatus",
     "apply",
     "clip_grad_norm_",
@@ -59,5 +61,6 @@ def __getattr__(name: str) -> Any:
     return getattr(importlib.import_module(_LAZY[name], __name__), name)
 
 
+honour_warning_options()
 if read_switch() is not False:
     apply()

@@ -61,6 +61,11 @@ class Comparison:
         except AssertionError:
             self._follows = False
             return
+        if arguments.get("how") == "double_backward" and len(stock[0].parameters) < len(
+            ours[0].parameters
+        ):
+            self._follows = False  # autograd.grad has lost stock's NO_SHARD parameters
+            return
         self.compared += 1
         if action == "build":
             self._config, self._edited = arguments["config"], False

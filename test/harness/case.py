@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 from torch.testing._internal.common_utils import subtest
 
+from torch_overrides import MistakeWarning
 from torch_overrides.selfcheck import ranks
 
 from . import CHECKS_STREAMS, DEVICE_TYPE, FORCES_NCCL
@@ -45,6 +46,7 @@ def backend_for(world_size):
 def start_rank(rank, world_size, store_file):
     if FORCES_NCCL:  # NCCL lets ranks share a GPU only if it takes them for different hosts
         os.environ["NCCL_HOSTID"] = f"rank{rank}"
+    warnings.simplefilter("error", MistakeWarning)  # a false alarm is a bug
     ranks.start_rank(rank, world_size, store_file, DEVICE_TYPE, backend_for(world_size))
 
 

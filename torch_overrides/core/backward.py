@@ -24,7 +24,7 @@ from .tensors import in_backward
 if TYPE_CHECKING:
     from .unit import Unit
 
-next_node_number: Callable[[], int] = torch.autograd._get_sequence_nr  # type: ignore[attr-defined]
+next_node_number: Callable[[], int] = torch.autograd._get_sequence_nr
 """Autograd numbers its nodes as a forward makes them, and a backward runs the highest first."""
 
 _MOST_OBJECTS_SEARCHED = 10_000

@@ -40,6 +40,11 @@ def has_users_forward_hooks(module: nn.Module) -> bool:
     return any(not source.startswith(("torch.", "torch_overrides.")) for source in sources)
 
 
+def has_users_pre_hooks(module: nn.Module) -> bool:
+    sources = map(_source_of, module._forward_pre_hooks.values())
+    return any(not source.startswith(("torch.", "torch_overrides.")) for source in sources)
+
+
 def _source_of(hook: Any) -> str:
     return getattr(function_of(hook), "__module__", None) or ""
 

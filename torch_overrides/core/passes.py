@@ -115,6 +115,8 @@ class Watcher:
 
 
 WATCHERS: list[Watcher] = []
+FORWARD, INNER_CALL = FORWARDS = ("a forward of {}", "a call in {}")
+"""Purposes of a ``refresh``."""
 
 
 def pause_watching(units: list[Any], refresh_for: str | None = None) -> None:
@@ -159,7 +161,7 @@ class ForwardPass:
     def begin(self) -> None:
         """Apart from ``__init__``, since this may raise and the pass must still be ended."""
         if self._is_outermost_use():
-            pause_watching(self.entry.subtree(), refresh_for="a forward of {}")
+            pause_watching(self.entry.subtree(), refresh_for=FORWARD)
 
     def _is_outermost_use(self) -> bool:
         return not (self.is_recomputed or self.entry.is_in_outer_call)

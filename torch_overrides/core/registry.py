@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import gc
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -35,8 +35,7 @@ class Registry:
     def __init__(self) -> None:
         self.epoch = 0
         """Rises whenever something cached about a tree of units may be out of date."""
-        self.originals: Any = WeakIdKeyDictionary()
-        """The parameters that units were built from, where something else still holds them."""
+        self.count_added = 0
         self.ignored: Any = WeakIdKeyDictionary()
         """By a unit's module, the tensors that FSDP was told to leave alone. Those are held
         strongly, because ``module.to()`` refuses a DTensor that has a weak reference."""
@@ -73,6 +72,7 @@ class Registry:
     def add(self, *units: Unit) -> None:
         self._units.update((id(module), unit) for unit in units for module in unit.modules)
         self._searched = False
+        self.count_added += 1
         self.epoch += 1
         for unit in units:
             self._link_regions(*unit.modules)
@@ -180,7 +180,7 @@ class Registry:
             module = parents[0].module.model
         unit = self.of(module)
         name = type(module if unit is None else unit.module).__name__.removeprefix("FSDP")
-        return ".".join([name, *(step for step in steps if step not in _WRAPPER_STEPS)])
+        return ".".join([name, *unwrapped_path(steps)])
 
     def _link_regions(self, *tops: nn.Module) -> None:
         for top in tops:
@@ -221,6 +221,10 @@ def walk(top: nn.Module) -> list[nn.Module]:
             found[id(module)] = module
             stack += list(module._modules.values())[::-1]
     return list(found.values())
+
+
+def unwrapped_path(steps: Iterable[str]) -> list[str]:
+    return [step for step in steps if step not in _WRAPPER_STEPS]
 
 
 def unwrapped(module: nn.Module) -> nn.Module:

@@ -14,7 +14,8 @@ from torch import nn
 from . import rank_check
 from .backward import Backward
 from .meeting import meet
-from .passes import Role, Tree, pause_watching, resume_watching
+from .module_hooks import do_nothing
+from .passes import INNER_CALL, Role, Tree, pause_watching, resume_watching
 from .registry import UNITS
 from .tensors import in_backward
 from .weights import ShardedWeight
@@ -137,6 +138,10 @@ class Unit(abc.ABC):
         """Inside our ``summon_full_params``, where its modules run as plain ones."""
         self.on_state_dict: Callable[[SavedValue], None] | None = None
         """Called for each value of a state dict that is a copy, and not the model's own tensor."""
+        self.calls_to_check = {False: 0, True: 0}
+        """By grad mode, how many more forwards are to be passed to ``check_call``."""
+        self.check_call: Callable[[Unit, Any, Any, object], None] = do_nothing
+        """Takes the unit, the caller's ``(args, kwargs)``, FSDP's copies, and the output."""
         self.keeps_as_a_root = False
         self.stands_in = False
         """Whether this is the hidden root that make_root puts above ``module.model``."""
@@ -220,7 +225,7 @@ class Unit(abc.ABC):
                 units = dict.fromkeys([self, *UNITS.within(module)])
                 new = [unit for unit in units if unit not in self._paused_for_calls]
                 self._paused_for_calls.update(units)
-                pause_watching(new, refresh_for="a call in {}")
+                pause_watching(new, refresh_for=INNER_CALL)
             yield
         finally:
             with self._outer_calls_lock:

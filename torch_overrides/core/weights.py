@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import weakref
+from collections.abc import Sized
 from typing import TYPE_CHECKING
 
 import torch
@@ -27,6 +28,7 @@ class ShardedWeight(abc.ABC):
         self.unit = unit
         self.data_aliases: list[weakref.ref[torch.Tensor]] = []
         """What ``parameter.data`` has returned. Each has a version counter of its own."""
+        self.hooks_from_before_sharding: list[Sized] = []
 
     def register(self) -> None:
         """Have ``weight_of`` find this weight. Call it again if the parameter is replaced."""

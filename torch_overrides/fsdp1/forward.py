@@ -40,7 +40,8 @@ def install(patcher: Patcher) -> None:
         uses=["_is_root"],
         rebind_in="torch.",
     )
-    patcher.wrap(_runtime_utils, "_register_post_backward_hook", _allow_backward_inside)
+    takes = ["state", "handle"]
+    patcher.wrap(_runtime_utils, "_pre_forward", _note_the_start, takes=takes, rebind_in="torch.")
     backward.install(patcher)
 
 
@@ -49,12 +50,17 @@ def _enter_anywhere(original: Function) -> Function:
 
     def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         unit = self.__dict__[UNIT]
-        if unit.tree.forward is not None:
-            output = original(self, *args, **kwargs)
-        else:
-            output = (_recompute if in_backward() else _enter)(original, unit, args, kwargs)
+        try:
+            if unit.tree.forward is not None:
+                output = original(self, *args, **kwargs)
+            else:
+                output = (_recompute if in_backward() else _enter)(original, unit, args, kwargs)
+        finally:
+            received, unit.received = unit.received, None
         if type(output) is not torch.Tensor or output._base is not None:
             hook_hidden_outputs(unit, output)
+        if received is not None:
+            unit.check_call(unit, (args, kwargs), received, output)
         return output
 
     return forward
@@ -157,19 +163,21 @@ def _keep_the_leaders_weights(original: Function) -> Function:
     return _post_forward_reshard
 
 
-def _allow_backward_inside(original: Function) -> Function:
+def _note_the_start(original: Function) -> Function:
     """On stock, a backward that runs before the entry's forward has returned fails an assertion."""
 
-    def _register_post_backward_hook(state: Any, handle: Any) -> None:
-        original(state, handle)
-        unit = state.__dict__.get(UNIT)
-        if unit is None:
-            return
+    def _pre_forward(state: Any, handle: Any, *args: Any) -> Any:
+        inputs = original(state, handle, *args)
+        if (unit := state.__dict__.get(UNIT)) is None:
+            return inputs
         unit.backward.first_node, forward = next_node_number(), unit.tree.forward
         if forward is not None and forward.entry is unit and handle and not forward.is_recomputed:
             backward.expect_backward_inside_forward(unit)
+        if unit.calls_to_check[torch.is_grad_enabled()] and not in_backward():
+            unit.received = inputs
+        return inputs
 
-    return _register_post_backward_hook
+    return _pre_forward
 
 
 def _restart_forward_order(order: Any) -> None:

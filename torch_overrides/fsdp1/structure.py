@@ -11,6 +11,7 @@ from torch.distributed.fsdp import _unshard_param_utils
 from torch.distributed.fsdp._common_utils import TrainingState
 from torch.distributed.fsdp._flat_param import FlatParamHandle
 
+from ..core import originals
 from ..core.compile import keep_wrappers_out_of_graphs
 from ..core.meeting import number_unit
 from ..core.passes import pause_watching, resume_watching
@@ -24,7 +25,12 @@ def install(patcher: Patcher) -> None:
     patcher.wrap(
         FSDP, "__init__", _record_unit, takes=["self", "module"], uses=["_fsdp_wrapped_module"]
     )
-    patcher.wrap(FlatParamHandle, "__init__", _record_originals, takes=["self", "params"])
+    patcher.wrap(
+        FlatParamHandle,
+        "__init__",
+        _record_originals,
+        takes=["self", "params", "fully_sharded_module"],
+    )
     patcher.wrap(FSDP, "_apply", _notice_conversion)
     patcher.wrap(
         _unshard_param_utils,
@@ -65,9 +71,12 @@ def _record_unit(original: Function) -> Function:
 def _record_originals(original: Function) -> Function:
     """A module outside the unit that is tied to one of these keeps an untied copy, unnoticed."""
 
-    def __init__(self: Any, params: Any, *args: Any, **kwargs: Any) -> None:
-        original(self, params, *args, **kwargs)
-        UNITS.originals.update((param, None) for param in params)
+    def __init__(
+        self: Any, params: Any, fully_sharded_module: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        originals.record(UNITS.plain(fully_sharded_module), params)
+        self._overrides_hooks = list(map(originals.gradient_hook_tables, params))
+        original(self, params, fully_sharded_module, *args, **kwargs)
 
     return __init__
 

@@ -73,6 +73,8 @@ class Fsdp1Unit(Unit):
         self.fsdp, fsdp.__dict__[UNIT] = fsdp, self
         self.sharded_weights = sharded_weights(self, fsdp._handle)
         self.backward = Fsdp1Backward(self)
+        self.received: Any = None
+        """The running forward's ``(args, kwargs)`` from FSDP, if it is to be checked."""
         self.has_been_entry = False
         self.runs_in_part = False
         """Whether the running forward is only that of a module inside it."""

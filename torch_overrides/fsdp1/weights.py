@@ -119,4 +119,6 @@ def sharded_weights(unit: Unit, handle: Handle | None) -> list[ShardedWeight]:
                 weights.append(Fsdp1Weight(unit, handle, len(weights), offset))
                 weights[-1].register()
             offset += numel
+        for weight, hooks in zip(weights, handle.__dict__.pop("_overrides_hooks", ())):
+            weight.hooks_from_before_sharding = hooks
     return weights

@@ -10,6 +10,7 @@ from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 from torch.distributed.fsdp._fully_shard._fully_shard import FSDPModule
 
+from ..core import originals
 from ..core.compile import keep_wrappers_out_of_graphs
 from ..core.meeting import number_unit
 from ..core.passes import pause_watching, resume_watching
@@ -38,9 +39,15 @@ def _add(*units: Fsdp2Unit) -> None:
     for unit in units:
         keep_wrappers_out_of_graphs()
         for module in unit.modules:
-            unit.hooks.append(module.register_forward_pre_hook(unit.before_forward, prepend=True))
+            unit.hooks.append(
+                module.register_forward_pre_hook(
+                    unit.before_forward, prepend=True, with_kwargs=True
+                )
+            )
         if len(unit.modules) == 1:  # a group may be left open on purpose
-            unit.hooks.append(module.register_forward_hook(unit.after_forward, always_call=True))
+            unit.hooks.append(
+                module.register_forward_hook(unit.after_forward, with_kwargs=True, always_call=True)
+            )
     UNITS.add(*units)
 
 
@@ -70,10 +77,12 @@ def _record_unit(original: Function) -> Function:
 def _record_weights(original: Function) -> Function:
     """A stock shard cannot tell which unit it belongs to."""
 
-    def __init__(self: Group, *args: Any, **kwargs: Any) -> None:
-        original(self, *args, **kwargs)
+    def __init__(self: Group, params: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, params, *args, **kwargs)
         if isinstance(unit := UNITS.of(self.modules[0]), Fsdp2Unit):
             unit.add_weights_of(self)
+            for weight, param in zip(unit.sharded_weights[-len(params) :], params):
+                weight.hooks_from_before_sharding = originals.gradient_hook_tables(param)
             ranks = getattr(self.mesh_info, "shard_process_group", None)
             if ranks is not None and not unit.number:
                 unit.number = number_unit(unit.module, ranks)
@@ -99,7 +108,7 @@ def _record_originals(original: Function) -> Function:
     def _get_managed_states(modules: Any, *args: Any, **kwargs: Any) -> Any:
         params, buffers = original(modules, *args, **kwargs)
         ignored = (args[0] if args else kwargs.get("ignored_params")) or ()
-        UNITS.originals.update((param, None) for param in params)
+        originals.record(modules, params)
         if ignored := list(ignored):
             UNITS.ignored.update((module, ignored) for module in modules)
         return params, buffers

@@ -74,6 +74,8 @@ class Fsdp2Unit(Unit):
             self.add_weights_of(group)
         self._subtree: tuple[int, list[Fsdp2Unit]] = (-1, [])
         self._before_freeing: Callable[[], None] = lambda: None
+        self._given: Any = None
+        """The running forward's ``(args, kwargs)`` from its caller, if it is to be checked."""
         self.is_being_built = False
         self.is_in_call = False
         """Whether a module inside it is running as if from within its forward."""
@@ -306,7 +308,7 @@ class Fsdp2Unit(Unit):
             torch.utils.hooks.unserializable_hook(hook)
             self.weight_hooks = [copy.register_hook(hook) for copy in copies if copy.requires_grad]
 
-    def before_forward(self, *_: Any) -> None:
+    def before_forward(self, _module: nn.Module | None = None, *given: Any) -> None:
         """Without this, a forward after a failed backward is taken for a recomputation."""
         if self.state._state_ctx.post_backward_final_callback_queued:
             self.settle()
@@ -314,9 +316,14 @@ class Fsdp2Unit(Unit):
             self.tree.warn_of_failed_backward()
         if self.state._training_state is IDLE:
             self.backward.first_node = next_node_number()
+            if given and self.calls_to_check[torch.is_grad_enabled()] and len(self.modules) == 1:
+                self._given = given
 
-    def after_forward(self, *_: Any) -> None:
+    def after_forward(self, _module: nn.Module | None = None, *shown: Any) -> None:
         """Finish a forward that raised. See [Note: How long weights stay gathered]."""
+        given, self._given = self._given, None
+        if given is not None and self.is_idle() and len(shown) == 3:
+            self.check_call(self, given, shown[:2], shown[2])
         state, context, self.was_gathered_by_us = self.state, self.state._state_ctx, False
         if state._training_state is not FORWARD or context.iter_forward_root not in (state, None):
             return  # it has finished, or the entry unit may yet catch the exception

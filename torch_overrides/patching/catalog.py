@@ -83,7 +83,7 @@ OVERRIDES = (
         "fsdp1.forward:install",
         wraps="FullyShardedDataParallel.forward _runtime_utils._post_forward_reshard "
         "_runtime_utils._pre_backward_hook _runtime_utils._share_state_and_init_handle_attrs "
-        "_runtime_utils._register_post_backward_hook _runtime_utils._unshard "
+        "_runtime_utils._pre_forward _runtime_utils._unshard "
         "_runtime_utils.register_multi_grad_hook",
         remove_when="torch ends a backward that entered below the root",
         needs=("fsdp1_structure",),
@@ -298,6 +298,14 @@ OVERRIDES = (
         upstream=f"{_PYTORCH}/136336",
         needs=("fsdp2_structure",),
         exists_if=f"{FSDP}.fully_shard",
+    ),
+    Override(
+        "mistakes",
+        "seven common mistakes train to wrong values without a word; this warns of them",
+        "features.mistakes.schedule:install",
+        wraps="",
+        remove_when="torch warns of them",
+        needs=("fsdp1_entry or fsdp2_entry",),
     ),
     Override(
         "transformers",

@@ -38,7 +38,7 @@ def check(device_type: str = "cpu") -> int:
         print(
             f"{name:{width}}  {stock.get(name, 'did not run'):14}{patched.get(name, 'did not run')}"
         )
-    remaining = [name for name in names if patched.get(name) != "ok"]
+    remaining = [name for name in names if patched.get(name) not in ("ok", "warns")]
     if remaining or not names:
         print(errors, file=sys.stderr)
         print(

@@ -17,6 +17,7 @@ from ...core.registry import UNITS, walk
 from ...core.tensors import local, tensors_in
 from ...core.unit import Layout, Unit, Work
 from ...patching.activation import ACTIVATION
+from ...patching.category import MistakeWarning
 from ...patching.patcher import Patcher
 from ..requirements import require_for
 from ..routing import route, unroute
@@ -78,6 +79,7 @@ def warn_when_a_root_is_needed(model: nn.Module) -> None:
             warnings.warn(
                 f"torch_overrides: {name} was unfrozen, is outside every FSDP unit, and is NOT "
                 "synchronised. Call torch_overrides.make_root(model) on every rank.",
+                MistakeWarning,
                 stacklevel=1,
             )
 
@@ -196,8 +198,10 @@ class MadeRoot:
         found = survey.find_loose(self.model, self.ignored).parameters
         if new := [name for name, param in found.items() if id(param) not in known]:
             warnings.warn(
-                f"{new[0]} was added to {type(self.model).__name__} after make_root and is not "
-                "synchronised. Call torch_overrides.make_root(model) again, on every rank.",
+                f"torch_overrides: {new[0]} was added to {type(self.model).__name__} after "
+                "make_root and is not synchronised. Call torch_overrides.make_root(model) again, "
+                "on every rank.",
+                MistakeWarning,
                 stacklevel=2,
             )
 

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from ...core.originals import original_of
 from ...core.ranks import gather_objects, layouts_around
 from ...core.registry import UNITS, walk
 from ...core.tensors import is_dtensor
@@ -38,7 +39,7 @@ def refuse_by_shape(model: nn.Module, has_root: bool) -> None:
 
 
 def find_loose(model: nn.Module, ignored: Ignored) -> Loose:
-    skipped = {id(tensor) for tensor in _tensors_of([*ignored, *_managed_elsewhere(model)])}
+    skipped = {id(tensor) for tensor in tensors_of([*ignored, *managed_elsewhere(model)])}
     loose = Loose({}, {})
     for path, module in (((), model), *UNITS.region(model)):
         if module in UNITS:
@@ -73,7 +74,7 @@ def find_problem(model: nn.Module, loose: Loose) -> str | None:
     if on_meta:
         return _refusal(model, f"{on_meta[0]} is on the meta device. Materialise the model first.")
     for name, param in loose.parameters.items():
-        if param in UNITS.originals:
+        if original_of(param) is not None:
             return _refusal(
                 model,
                 f"{name} is outside every unit but tied to a weight that FSDP has sharded. Put the "
@@ -123,7 +124,7 @@ def _refusal(model: nn.Module, why: str) -> str:
     return f"make_root cannot take this {type(model).__name__}: {why}"
 
 
-def _managed_elsewhere(model: nn.Module) -> list[Any]:
+def managed_elsewhere(model: nn.Module) -> list[Any]:
     """List what the user told FSDP to ignore, and what DDP already synchronises."""
     modules = walk(model)
     ignored = {id(each): each for module in modules for each in UNITS.ignored.get(module, ())}
@@ -133,7 +134,7 @@ def _managed_elsewhere(model: nn.Module) -> list[Any]:
     ]
 
 
-def _tensors_of(items: Ignored) -> list[torch.Tensor]:
+def tensors_of(items: Ignored) -> list[torch.Tensor]:
     tensors: list[torch.Tensor] = []
     for item in items:
         if isinstance(item, nn.Module):

@@ -1,0 +1,78 @@
+"""Compare the lists and dicts that a unit was given with the copies that its forward got."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from ...core.unit import Unit
+
+_passed_uncopied: collections.deque[int] = collections.deque(maxlen=4)
+"""Newer FSDP2 copies a shared cache only once an earlier unit has put a tensor in it."""
+
+
+class Call(NamedTuple):
+    """A unit's forward that has returned."""
+
+    unit: Unit
+    given: tuple[tuple[object, ...], dict[str, object]]
+    """The caller's ``(args, kwargs)``."""
+    received: tuple[tuple[object, ...], dict[str, object]]
+    output: object
+
+
+def lost_write(call: Call) -> object | None:
+    """Return a container of the caller's whose copy was written to, and was not returned."""
+    returned = [_contents(each) for each, _ in _pairs(call.output, call.output)]
+    for given, received in zip(call.given, call.received):
+        for own, copy in _pairs_within(given, received):
+            if own is copy:
+                _passed_uncopied.append(id(own))
+            elif _was_written(own, copy) and _contents(copy) not in returned:
+                return own
+    return None
+
+
+def _items(container: object) -> dict[object, object]:
+    if isinstance(container, dict):
+        return container
+    return dict(enumerate(container)) if isinstance(container, (list, tuple)) else {}
+
+
+def _contents(container: object) -> dict[object, int]:
+    return {key: id(value) for key, value in _items(container).items()}
+
+
+def _pairs(own: object, copy: object) -> Iterator[tuple[object, object]]:
+    if isinstance(own, (dict, list)) and isinstance(copy, (dict, list)):
+        yield own, copy
+    yield from _pairs_within(own, copy)
+
+
+def _pairs_within(own: object, copy: object) -> Iterator[tuple[object, object]]:
+    copied = _items(copy)
+    for key, value in _items(own).items():
+        if isinstance(value, (dict, list, tuple)) and key in copied:
+            yield from _pairs(value, copied[key])
+
+
+def _was_written(own: object, copy: object) -> bool:
+    before, after = _items(own), _items(copy)
+    is_a_batch = isinstance(own, dict) and any(
+        isinstance(each, torch.Tensor) and each.dim() > 0 for each in before.values()
+    )
+    if is_a_batch and id(own) not in _passed_uncopied:
+        return False  # models use theirs as scratch space, and the caller never looks again
+    return any(key not in before or _was_replaced(before[key], new) for key, new in after.items())
+
+
+def _was_replaced(old: object, new: object) -> bool:
+    if not isinstance(new, torch.Tensor):
+        return isinstance(old, (type(None), int, float)) and new is not old
+    if not isinstance(old, torch.Tensor):
+        return True
+    # FSDP replaces tensors too, to cast or hook them, but never makes one need a gradient.
+    return old.dim() == 0 and new.requires_grad and not old.requires_grad
