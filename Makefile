@@ -5,17 +5,17 @@ TORCH := 2.13.0
 RUN := $(VENV)/bin/python
 INSTALL := $(RUN) -m pip install --quiet torch==$(TORCH)
 
-.PHONY: demo test lint matrix prefixes soak bench
+.PHONY: demo test lint matrix series soak bench
 
 demo: $(VENV)/.base
 	@$(RUN) examples/demo.py
 
-# The suite with the overrides; then the root tests on stock torch and on torch with patches/0001.
+# The suite with the overrides; the root tests on stock torch; the first patch's own tests.
 test: export TEST_QUICK ?= 1
 test: $(VENV)/.test
 	$(RUN) -m pytest -q
 	TEST_TARGET=stock $(RUN) -m pytest -q test/fsdp1/test_root.py
-	$(RUN) tools/series.py test --only-first
+	$(RUN) tools/series.py test 1 --own-tests-only
 
 lint: $(VENV)/.test
 	$(RUN) -m ruff check .
@@ -27,9 +27,9 @@ lint: $(VENV)/.test
 matrix: $(VENV)/.uv
 	$(RUN) -m tools.matrix $(VERSIONS)
 
-# PREFIXES="1 3" picks some.
-prefixes: $(VENV)/.uv
-	$(RUN) -m tools.matrix --prefixes $(PREFIXES)
+# PATCHES="1 all" picks some.
+series: $(VENV)/.uv
+	$(RUN) -m tools.matrix --patches $(PATCHES)
 
 # SEED=100 draws other programs.
 soak: $(VENV)/.test

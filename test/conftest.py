@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from harness import DEVICE_TYPE, IS_QUICK, PATCHES, RUNS_TRL, TARGET
+from harness import DEVICE_TYPE, IS_QUICK, RUNS_TRL, TARGET
 from harness.case import backend_for
 from harness.features import FEATURES
 from harness.stock import FAULTS
@@ -20,12 +20,9 @@ def _applies(item):
         return False
     if item.get_closest_marker("standalone"):
         return TARGET == "overrides"
-    mark = item.get_closest_marker("patch")
     if item.get_closest_marker("series"):
-        return TARGET == "patched" and (mark is None or mark.args[0] <= PATCHES)
-    if TARGET == "patched":
-        return 0 < mark.args[0] <= PATCHES if mark else bool(item.get_closest_marker("control"))
-    return True
+        return TARGET == "patched"
+    return TARGET != "patched" or bool(item.get_closest_marker("control"))
 
 
 def _shows_its_fault(item, error):

@@ -13,7 +13,7 @@ from torch.testing._internal.common_utils import (
 )
 
 import torch_overrides
-from harness.case import RankTest, apis, control, device, standalone
+from harness.case import RankTest, apis, control, device, fault, needs, standalone
 from harness.docs import PAGES, python_blocks, run_page
 from harness.processes import ROOT
 from harness.twins import Twins, through
@@ -48,6 +48,16 @@ class TestDocsCode(RankTest):
 
         Twins(api).train(penalty)
 
+    @fault("`_is_root` should not have been set")
+    def test_the_pull_requests_reproduction(self):
+        names = run_page("patches/PULL_REQUEST.md", device=device(), folder=self.folder)
+        self.assertTrue(names["model"].check_is_root())
+
+    @needs("fsdp2")
+    def test_the_issues_reproduction(self):
+        model = run_page("patches/ISSUE.md", device=device())["model"]
+        self.assertFalse(model[0]._get_fsdp_state()._is_root)
+
     @control
     def test_readme(self):
         twins = Twins()
@@ -67,7 +77,14 @@ class TestDocsCode(RankTest):
 @pytest.mark.standalone
 def test_no_other_page_has_code():
     with_code = {page.name for page in PAGES if python_blocks(page.read_text())}
-    assert with_code == {"README.md", "api.md", "errors.md", "recipes.md"}
+    assert with_code == {
+        "README.md",
+        "api.md",
+        "errors.md",
+        "recipes.md",
+        "ISSUE.md",
+        "PULL_REQUEST.md",
+    }
 
 
 @pytest.mark.standalone

@@ -10,7 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tools.series import BASE_RELEASE, ROOT, series
+from tools.series import ALL, BASE_RELEASE, ROOT, choices
 
 DEVELOPMENT_RELEASE = "2.13.0"
 ON_SIMULATED_STREAMS = [
@@ -103,22 +103,22 @@ def test_release(version: str, folder: Path) -> Results:
         # Some of stock torch's faults abort a rank, which needs no stack dump.
         stock = ["-m", "not libraries", "-p", "no:faulthandler"]
         results[f"{version} stock"] = outcome(python, *PYTEST, *stock, target="stock")
-        results |= test_prefix(len(series()), folder)
+        results |= test_patches(ALL, folder)
     return results
 
 
-def test_prefix(count: int, folder: Path) -> Results:
+def test_patches(choice: str, folder: Path) -> Results:
     python = prepare(BASE_RELEASE, folder / BASE_RELEASE)
     install(python, *LIBRARIES)
-    name = f"{BASE_RELEASE} to patch {count}"
-    return {name: outcome(python, "tools/series.py", "test", str(count))}
+    name = f"{BASE_RELEASE} patch {choice}"
+    return {name: outcome(python, "tools/series.py", "test", choice)}
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("versions", nargs="*", default=VERSIONS, help="releases, or 'latest'")
     parser.add_argument(
-        "--prefixes", nargs="*", type=int, help="test these prefixes of the series instead, or all"
+        "--patches", nargs="*", help="test these patches alone instead, or each and then all"
     )
     parser.add_argument(
         "--folder", type=Path, default=ROOT / ".matrix", help="for the environments"
@@ -126,12 +126,12 @@ def main() -> int:
     arguments = parser.parse_args()
     folder = arguments.folder.resolve()
     results: Results = {}
-    if arguments.prefixes is None:
+    if arguments.patches is None:
         for version in arguments.versions:
             results |= test_release(version, folder)
     else:
-        for count in arguments.prefixes or range(1, len(series()) + 1):
-            results |= test_prefix(count, folder)
+        for choice in arguments.patches or choices():
+            results |= test_patches(choice, folder)
     for name, (passed, totals) in results.items():
         print(f"{name:18} {'ok' if passed else 'FAILED':7} {totals}")
     return int(not all(passed for passed, _ in results.values()))

@@ -2,13 +2,12 @@
 
 unpack DIR   make the tree, one commit per patch; PYTHONPATH=DIR runs it
 export DIR   write the tree's commits back to patches/
-test [N...]  test each prefix, or those of N patches, with the overrides off and then on
+test [N...]  test patch N alone, or `all` together; by default each alone and then all
 """
 
 from __future__ import annotations
 
 import argparse
-import contextlib
 import difflib
 import importlib.metadata
 import os
@@ -16,13 +15,15 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Sequence
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 PATCHES = ROOT / "patches"
 BASE_RELEASE = "2.16.0"
 EDITABLE = ("torch", "distributed", "fsdp")
+ALL = "all"
+NEAREST_TESTS = ["test/fsdp1", "test/fsdp2", "test/core/test_entry.py", "test/patching"]
 
 
 def git(tree: Path, *arguments: str | Path, check: bool = True) -> subprocess.CompletedProcess[str]:
@@ -72,13 +73,21 @@ def apply(tree: Path, patch: Path) -> bool:
     return False
 
 
-def unpack(tree: Path, count: int | None = None) -> None:
+def unpack(tree: Path, numbers: Sequence[int] | None = None) -> None:
     copy_torch(tree)
-    patches = series()[:count]
-    for patch in patches:
+    for number in numbers or numbers_in(ALL):
+        patch = series()[number - 1]
         if not apply(tree, patch):
             sys.exit(f"{patch.name} does not apply to torch {release()}; it is for {BASE_RELEASE}")
-    print(f"{tree} holds torch {release()} and {len(patches)} of the patches", flush=True)
+        print(f"{tree} holds torch {release()} and {patch.name}", flush=True)
+
+
+def choices() -> list[str]:
+    return [*(str(number) for number in numbers_in(ALL)), ALL]
+
+
+def numbers_in(choice: str) -> list[int]:
+    return list(range(1, len(series()) + 1)) if choice == ALL else [int(choice)]
 
 
 def export(tree: Path, destination: Path = PATCHES) -> None:
@@ -95,13 +104,18 @@ def export(tree: Path, destination: Path = PATCHES) -> None:
     (destination / "series").write_text("".join(f"{patch.name}\n" for patch in written))
 
 
-def run_tests(tree: Path, *arguments: str | Path, **variables: str) -> None:
-    environment = {**os.environ, "PYTHONPATH": str(tree), "OMP_NUM_THREADS": "1", **variables}
-    environment.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+def pytest(tree: Path | None, *arguments: str | Path, **variables: str) -> str:
+    """Run on the torch in ``tree``, or else on the installed one. Returns pytest's totals."""
+    paths = os.pathsep.join(str(each) for each in (tree, ROOT / "test", ROOT) if each is not None)
+    environment = {**os.environ, "PYTHONPATH": paths, **variables}
     environment.pop("PYTHONDONTWRITEBYTECODE", None)  # or every rank compiles the copy again
-    command = [sys.executable, "-m", "pytest", "-q", *map(str, arguments)]
-    if subprocess.run(command, env=environment, cwd=ROOT).returncode:
-        sys.exit(1)
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", *map(str, arguments)]
+    done = subprocess.run(command, env=environment, cwd=ROOT, text=True, stdout=subprocess.PIPE)
+    if tree is not None:
+        print(done.stdout, flush=True)
+        if done.returncode:
+            sys.exit(1)
+    return done.stdout.strip().splitlines()[-1]
 
 
 def reformatted_lines(source: str) -> list[str]:
@@ -121,27 +135,38 @@ def check_format(tree: Path) -> None:
             sys.exit(f"{name} needs `ruff format --isolated`")
 
 
-@contextlib.contextmanager
-def patched_torch(count: int) -> Iterator[Path]:
+def test_own_tests(tree: Path) -> None:
+    """The tests that the patches bring must all pass with them, and all fail without."""
+    files = [
+        tree / name for name in git(tree, "diff", "--name-only", "base", "test").stdout.split()
+    ]
+    apart: list[str | Path] = [
+        "--rootdir",
+        tree,
+        "--config-file",
+        os.devnull,
+        "-p",
+        "no:cacheprovider",
+    ]
+    arguments = [*apart, "-p", "harness.upstream", *files]
+    if "skipped" in pytest(tree, *arguments, TEST_TARGET="patched"):
+        sys.exit("A skipped test is not a passed one.")
+    totals = pytest(None, *arguments, TEST_TARGET="patched")
+    print(f"Without the patch: {totals}", flush=True)
+    if "failed" not in totals or "passed" in totals:
+        sys.exit("Every test of a patch must fail without it.")
+
+
+def test(choice: str, own_tests_only: bool) -> None:
     with tempfile.TemporaryDirectory() as folder:
         tree = Path(folder, "tree")
-        unpack(tree, count)
+        unpack(tree, numbers_in(choice))
         check_format(tree)
-        yield tree
-
-
-def test_root_fix() -> None:
-    with patched_torch(1) as tree:
-        run_tests(tree, "-m", "patch and not series", TEST_TARGET="patched", TEST_PATCHES="1")
-
-
-def test_prefix(count: int) -> None:
-    with patched_torch(count) as tree:
-        apart = ["--rootdir", str(tree), "--config-file", os.devnull, "-p", "no:cacheprovider"]
-        its_tests = git(tree, "diff", "--name-only", "HEAD~", "test").stdout.strip()
-        run_tests(tree, *apart, tree / its_tests, TORCH_OVERRIDES="0")
-        run_tests(tree, "-m", "not libraries", TEST_TARGET="patched", TEST_PATCHES=str(count))
-        run_tests(tree, TEST_TARGET="overrides")
+        test_own_tests(tree)
+        if not own_tests_only:
+            pytest(tree, "-m", "not libraries", TEST_TARGET="patched")
+            # Each patch is among all of them, so alone it meets only the tests nearest to it.
+            pytest(tree, *([] if choice == ALL else NEAREST_TESTS), TEST_TARGET="overrides")
 
 
 def main() -> None:
@@ -151,20 +176,15 @@ def main() -> None:
     commands = parser.add_subparsers(dest="command", required=True)
     for name in ("unpack", "export"):
         commands.add_parser(name).add_argument("directory", type=Path)
-    test = commands.add_parser("test")
-    test.add_argument("counts", nargs="*", type=int, metavar="N")
-    test.add_argument(
-        "--only-first", action="store_true", help="only the root tests, on the first patch"
-    )
+    testing = commands.add_parser("test")
+    testing.add_argument("choices", nargs="*", type=str.lower, metavar="N")
+    testing.add_argument("--own-tests-only", action="store_true", help="leave out our suite")
     arguments = parser.parse_args()
-    if arguments.command == "test" and arguments.only_first:
-        test_root_fix()
-    elif arguments.command == "test":
-        prefixes = range(1, len(series()) + 1)
-        if not set(arguments.counts) <= set(prefixes):
-            parser.error(f"N must be from 1 to {len(prefixes)}, the number of patches")
-        for count in arguments.counts or prefixes:
-            test_prefix(count)
+    if arguments.command == "test":
+        if not set(arguments.choices) <= set(choices()):
+            parser.error(f"N must be one of {', '.join(choices())}")
+        for choice in arguments.choices or choices():
+            test(choice, arguments.own_tests_only)
     elif arguments.command == "unpack":
         unpack(arguments.directory.resolve())
     else:

@@ -36,19 +36,19 @@ jobs:
           python-version: "3.11"
       - run: make matrix VERSIONS=${{ matrix.torch }}
 
-  prefixes:
+  series:
     runs-on: ubuntu-latest
     timeout-minutes: 60
     strategy:
       fail-fast: false
       matrix:
-        patches: [1, 2, 3, 4, 5] # the matrix has the whole series
+        patches: [1, 2, 3] # the matrix has all of them together
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - run: make prefixes PREFIXES=${{ matrix.patches }}
+      - run: make series PATCHES=${{ matrix.patches }}
 
   newest-torch:
     if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'

@@ -142,6 +142,7 @@ OPENINGS = st.builds(
     st.sampled_from(
         [
             lambda part: ("save", {"part": part, "sharded": False, "by_name": False}),
+            lambda part: ("save", {"part": part, "sharded": True, "by_name": False}),
             lambda part: ("summon", {"part": part}),
             lambda part: ("infer", {"part": part, "grad": False}),
             lambda part: ("train", {"parts": [part]}),

@@ -1,4 +1,4 @@
-"""The oracle for a torch with a prefix of the series, with the overrides off.
+"""The oracle for a torch with some of the patches, with the overrides off.
 
 The series fixes less than the overrides do, so it may raise. But it must keep right what is right
 on stock torch, and must not go wrong silently after the point at which stock torch raises.

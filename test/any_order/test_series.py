@@ -1,4 +1,4 @@
-"""No prefix of the series turns an error into a wrong number, or breaks a correct program."""
+"""No patch turns an error into a wrong number, or breaks a correct program."""
 
 import pytest
 from any_order.machine import Ranks, explore
@@ -6,11 +6,9 @@ from any_order.series import NeverSilent, check_is_unpatched, unpatched_context
 from any_order.stock import silence
 from torch.distributed.fsdp import _runtime_utils
 
-from harness import PATCHES
+from harness.features import FEATURES
 
 pytestmark = pytest.mark.series
-
-FIRST_TO_ADOPT = 5  # before it, FSDP2 raises wherever stock torch does
 
 
 def explore_series(api, programs, prepare=silence):
@@ -19,17 +17,16 @@ def explore_series(api, programs, prepare=silence):
         Ranks(2, check_is_unpatched, context=unpatched_context()) as stock,
     ):
         oracle = NeverSilent(patched, stock)
-        return explore(oracle, programs, random_seed=PATCHES, apis=[api], shrink=False, series=True)
+        return explore(oracle, programs, random_seed=1, apis=[api], shrink=False, series=True)
 
 
 def test_fsdp1():
-    assert explore_series(1, programs=60) >= 20
+    mended = explore_series(1, programs=150)
+    assert (mended >= 20) == FEATURES["first_patch"]
 
 
-@pytest.mark.patch(2)
 def test_fsdp2():
-    mended = explore_series(2, programs=60)
-    assert mended >= 20 or PATCHES < FIRST_TO_ADOPT
+    assert explore_series(2, programs=60) == 0  # it still raises wherever stock torch does
 
 
 def without_the_refusal():
@@ -37,16 +34,7 @@ def without_the_refusal():
     _runtime_utils._check_forward_without_root = lambda state: None
 
 
-def without_the_claim():
-    silence()
-    _runtime_utils._claim_root = _runtime_utils._lazy_init
-
-
-@pytest.mark.needs("first_patch_alone")
-@pytest.mark.parametrize(
-    ("prepare", "verdict"),
-    [(without_the_refusal, "stock torch raises, but now"), (without_the_claim, "right on stock")],
-)
-def test_it_catches(prepare, verdict):
-    with pytest.raises(AssertionError, match=verdict + "|frees weights that stock keeps"):
-        explore_series(1, programs=300, prepare=prepare)
+@pytest.mark.needs("first_patch")
+def test_it_catches():
+    with pytest.raises(AssertionError, match="stock torch raises, but now"):
+        explore_series(1, programs=600, prepare=without_the_refusal)

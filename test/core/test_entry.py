@@ -20,12 +20,12 @@ from torch.testing._internal.common_utils import (
 )
 from torch.utils.checkpoint import checkpoint
 
-from harness.case import RankTest, apis, control, device, fault, patch
+from harness.case import RankTest, apis, control, device, fault
 from harness.models import CONFIGS, PARTS, Block, Leaf, Net, low_precision, part_of, wide_net
 from harness.recording import collectives_of
 from harness.twins import Twins, gathered_units, through
 
-BOTH = apis(fsdp2=[patch(6)])
+BOTH = apis()
 PREFETCHING = [
     {"forward_prefetch": True, "backward_prefetch": mode, "use_orig_params": mode is not None}
     for mode in (BackwardPrefetch.BACKWARD_PRE, BackwardPrefetch.BACKWARD_POST, None)

@@ -202,6 +202,14 @@ class TestDoubleBackward(RankTest):
 
         Twins(api, sharder=wrap).train(penalty)
 
+    @parametrize("api", apis())
+    def test_a_vectorised_jacobian(self, api):
+        jacobian = functools.partial(
+            torch.autograd.functional.jacobian, create_graph=True, vectorize=True
+        )
+        for options in SETTINGS[api]:
+            Twins(api, **options).train(jacobian, steps=1)
+
     @control
     @needs("fsdp2")
     def test_backward_with_create_graph_still_reduces(self):

@@ -1,9 +1,12 @@
 """A backward through hooked activations, views that were changed in place, and custom outputs."""
 
 import collections
+import concurrent.futures
 import contextlib
 import dataclasses
 import functools
+import gc
+import weakref
 
 import torch
 from torch import nn
@@ -19,6 +22,7 @@ import torch_overrides
 from harness.case import RankTest, apis, control, needs
 from harness.models import (
     CONFIGS,
+    DEFAULT,
     WIDTH,
     Block,
     Net,
@@ -148,6 +152,75 @@ class TestHookedActivations(RankTest):
                     stack.enter_context(module.register_forward_pre_hook(lambda *_: None))
                 self.assertEqual(collectives_of(twice), without)
             twins.assert_same()
+
+    @control
+    @parametrize("api", apis())
+    def test_a_hook_on_one_rank_with_an_input_that_is_cast_or_from_another_thread(self, api):
+        options = low_precision(api, torch.float32)
+        twins = Twins(api, lambda: Stemmed().double(), shard_gated, tolerance=1e-4, **options)
+        if self.rank == 0:
+            twins.plain.stem.register_forward_hook(lambda *_: None)
+        twins.train(lambda model, x: model(x.requires_grad_() * 2))
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            twins.train(lambda model, x: pool.submit(model, x.requires_grad_() * 2).result())
+
+    @control
+    @parametrize("api", apis())
+    def test_one_rank_takes_a_gradient_between_two_activations(self, api):
+        def call(model, x):
+            seen = []
+            with model.branch[1].register_forward_hook(lambda *shown: seen.extend(shown[1:])):
+                output = model(x)
+            if self.rank == 0:  # the root has kept this layer's weights
+                (given,), result = seen
+                torch.autograd.grad(result.sum(), given, retain_graph=True)
+            return output
+
+        def unit_and_root(model, api):
+            model.decoder = wrap(model.decoder, api)
+            return wrap(model, api)
+
+        Twins(api, sharder=unit_and_root).train(call)
+
+    @control
+    @parametrize("api", apis())
+    def test_a_model_that_keeps_an_activation_is_freed(self, api):
+        twins = Twins(api, Stemmed, shard_gated, **DEFAULT[api])
+        twins.plain.stem.register_forward_hook(lambda *shown: setattr(shown[0], "last", shown[2]))
+        twins.train()
+        layer = weakref.ref(twins.plain.first.mix)
+        del twins
+        gc.collect()
+        self.assertIsNone(layer())
+
+    @control
+    @parametrize("api", apis())
+    def test_arguments_that_cannot_be_inspected_are_left_alone(self, api):
+        class Careless(nn.Linear):
+            def forward(self, x, *_unused):
+                return super().forward(x)
+
+        class Model(Net):
+            def forward(self, x):
+                y, cyclic = super().forward(x), {}
+                stale, cyclic["self"] = y.unbind(), cyclic
+                return self.last(y.mul_(2), stale, cyclic)
+
+        def make():
+            model = Model()
+            model.last = Careless(WIDTH, WIDTH)
+            model.last.register_forward_hook(lambda *_: None)
+            return model
+
+        Twins(api, make).train()
+
+    @needs("fsdp2")
+    def test_the_first_module_of_a_grouped_unit(self):
+        def grouped(model, api):
+            wrap([model.first, model.second], api)
+            return wrap(model, api)
+
+        Twins(2, Stemmed, grouped).train(functools.partial(captured, "first"))
 
     @control
     @needs("compile")

@@ -14,7 +14,7 @@ from torch.testing._internal.common_utils import (
     run_tests,
 )
 
-from harness.case import RankTest, apis, control, fault, patch
+from harness.case import RankTest, apis, control, fault
 from harness.models import CONFIGS, Block, part_of, tied_net
 from harness.recording import collectives_of
 from harness.stock import FAULTS
@@ -41,7 +41,7 @@ class TestNamedParts(RankTest):
             twins.assert_same()
             twins.train(steps=1)
 
-    @parametrize("api", apis(fsdp2=[control, patch(0)]))
+    @parametrize("api", apis(fsdp2=[control]))
     def test_sharded_round_trip(self, api):
         kinds = (
             (StateDictType.SHARDED_STATE_DICT, StateDictType.LOCAL_STATE_DICT)

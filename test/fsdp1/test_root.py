@@ -22,7 +22,7 @@ from torch.testing._internal.common_utils import (
     subtest,
 )
 
-from harness.case import RankTest, common_fsdp, control, device, fault, needs, patch
+from harness.case import RankTest, common_fsdp, control, device, fault, needs
 from harness.models import (
     FSDP1_CONFIGS,
     PARTS,
@@ -146,7 +146,6 @@ def nested_units(model):
     return FSDP.fsdp_modules(model)[1:]
 
 
-@patch(1)
 @instantiate_parametrized_tests
 class TestTouchingAPartFirst(RankTest):
     def check(self, twins, touch, name):
@@ -219,7 +218,6 @@ class TestTouchingAPartFirst(RankTest):
                 model.double()
             twins.train()
 
-    @patch(0)
     def test_root_initialises_while_a_child_is_summoned(self):
         for config in FSDP1_CONFIGS:
             twins = Twins(**config)
@@ -252,7 +250,6 @@ class TestTouchingAPartFirst(RankTest):
             unit._is_root = False
         twins.train()
 
-    @patch(0)
     def test_handles_are_listed_once_after_apply(self):
         twins = Twins(forward_prefetch=True)
         apply(twins, "")

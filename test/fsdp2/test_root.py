@@ -5,7 +5,7 @@ import itertools
 from torch import nn
 from torch.testing._internal.common_utils import run_tests
 
-from harness.case import RankTest, control, fault, needs, patch
+from harness.case import RankTest, control, fault, needs
 from harness.models import FSDP2_CONFIGS, Leaf, wrap, wrap_blocks
 from harness.recording import collectives_of
 from harness.twins import Twins, through
@@ -30,7 +30,6 @@ class TestFullyShard(RankTest):
                 twins.train(lambda model, x: through(name)(model, x) + model(x))
                 twins.train(lambda model, x: model(x) + through(name)(model, x))
 
-    @patch(6)
     def test_a_model_that_has_run_is_wrapped_again(self):
         twins, clean = Twins(2), Twins(2)
         twins.train()
@@ -65,7 +64,6 @@ class TestFullyShard(RankTest):
             twins.assert_freed_as_set()
             twins.train()
 
-    @patch(6)
     def test_initialisation_that_raises_is_repeated(self):
         twins = Twins(2)
         twins.train(through("encoder"))

@@ -15,7 +15,6 @@ def _choice(variable, *choices):
 TARGET = _choice("TEST_TARGET", "overrides", "stock", "patched")
 DEVICE_TYPE = _choice("TEST_DEVICE", "cpu", "cuda")
 FORCES_NCCL = _choice("TEST_NCCL", "0", "1") == "1"
-PATCHES = int(os.environ.get("TEST_PATCHES", "0"))
 IS_QUICK = _choice("TEST_QUICK", "0", "1") == "1"
 RUNS_TRL = _choice("TEST_TRL", "0", "1") == "1"
 CHECKS_STREAMS = _choice("TEST_STREAMS", "0", "1") == "1"

@@ -27,7 +27,6 @@ common_fsdp = load_common_fsdp()
 control = pytest.mark.control
 fault = pytest.mark.fault
 standalone = pytest.mark.standalone
-patch = pytest.mark.patch
 needs = pytest.mark.needs
 
 

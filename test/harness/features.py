@@ -8,7 +8,7 @@ from torch.distributed import fsdp
 
 from tools.series import BASE_RELEASE
 
-from . import CHECKS_STREAMS, DEVICE_TYPE, PATCHES
+from . import CHECKS_STREAMS, DEVICE_TYPE
 from .case import common_fsdp
 from .vendor import VERSION
 
@@ -19,8 +19,7 @@ FEATURES = {
     not in inspect.getsource(fsdp._optim_utils)
     or DEVICE_TYPE == "cuda",
     "series_base": VERSION == BASE_RELEASE,
-    "first_patch": hasattr(fsdp._runtime_utils, "_parent_state"),
-    "first_patch_alone": PATCHES == 1,
+    "first_patch": hasattr(fsdp._runtime_utils, "_demote_saved_roots"),
     "fsdp2": _fully_shard is not None,
     "fsdp2_ignored_params": _fully_shard is not None
     and "ignored_params" in inspect.signature(_fully_shard).parameters,

@@ -38,6 +38,8 @@ def test_each_patch_follows_upstreams_conventions():
         assert ("issues/113496" in text) == is_fsdp1
         assert not re.search(r"^(Bug|Forwarded):", text, re.MULTILINE)
         assert f"+++ b/test/distributed/{folder}/test_" in text and "\n+    def test_" in text
+        assert text.count("\n+    def test_") == text.count("+    @skip_if_lt_x_gpu(2)")
+        assert "def _run(" not in text and text.count("new file mode") == 1
         assert text.count("new file mode") == text.count('+# Owner(s): ["oncall: distributed"]')
 
 
@@ -47,6 +49,13 @@ def test_unpacking_and_exporting_changes_nothing(tmp_path):
     series.export(tmp_path / "tree", tmp_path)
     for original in (*series.series(), series.PATCHES / "series"):
         assert (tmp_path / original.name).read_text() == original.read_text()
+
+
+@pytest.mark.needs("series_base")
+@pytest.mark.parametrize("number", series.numbers_in(series.ALL))
+def test_each_patch_applies_alone(tmp_path, number):
+    series.unpack(tmp_path, [number])
+    assert series.git(tmp_path, "rev-list", "--count", "base..").stdout.strip() == "1"
 
 
 def test_the_vendored_harness_is_checked(tmp_path):

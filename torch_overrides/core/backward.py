@@ -7,12 +7,14 @@ tensors. They do nothing if FSDP's own has run first, so they add no collective 
 from __future__ import annotations
 
 import abc
+import contextlib
 import functools
 import gc
 import itertools
 import threading
 import types
-from collections.abc import Callable, Iterable, Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -46,6 +48,10 @@ class Backward(abc.ABC):
     """The number of the first autograd node of the unit's latest forward."""
 
     @abc.abstractmethod
+    def has_weights(self) -> bool:
+        """Whether the weights that the forward saved are still in memory."""
+
+    @abc.abstractmethod
     def prepare(self) -> None:
         """Run FSDP's pre-backward hook, unless it has run."""
 
@@ -68,34 +74,57 @@ GRAD_CALL = _GradCall()
 
 def hook_hidden_outputs(unit: Unit, output: object) -> None:
     """Hook what FSDP misses: the base of a view, and tensors inside the user's own objects."""
-    if not torch.is_grad_enabled() or in_backward():
-        return
-    items = output if isinstance(output, tuple) and type(output) is tuple else [output]
-    bases = [each._base for each in items if isinstance(each, torch.Tensor)]
-    others = [each for each in items if not isinstance(each, torch.Tensor)]
-    prepare_on_gradient([unit], [*(each for each in bases if each is not None), *_search(others)])
+    if torch.is_grad_enabled() and not in_backward():
+        items = output if isinstance(output, tuple) and type(output) is tuple else [output]
+        hidden = [each for each in items if type(each) is not torch.Tensor or each._is_view()]
+        prepare_on_gradient([unit], hidden, already_hooked=set())
 
 
-def prepare_on_gradient(units: Sequence[Unit], tensors: Iterable[torch.Tensor]) -> None:
-    """Have a gradient for any of ``tensors`` prepare those of ``units`` that computed it."""
-    for node in nodes_of(tensors):
-        # An older tensor, such as a unit's input, gets its gradient when the unit has finished.
-        number = node._sequence_nr()
-        if computed_by := [unit for unit in units if number >= unit.backward.first_node]:
-            # A node's hooks run after its tensor's, so FSDP's own keep their order.
-            node.register_prehook(functools.partial(_prepare, computed_by))
+def prepare_on_gradient(
+    units: Sequence[Unit], values: list[object], already_hooked: set[Node]
+) -> None:
+    """Have a gradient for any tensor in ``values`` prepare those of ``units`` that computed it."""
+    now = next_node_number()
+    for tensor in _search(values):
+        candidates = units
+        for node in nodes_of(tensor):
+            # An older tensor, such as a unit's input, gets its gradient when the unit has finished.
+            number = node._sequence_nr()
+            candidates = [unit for unit in candidates if unit.backward.first_node <= number < now]
+            if candidates and node not in already_hooked:
+                already_hooked.add(node)
+                call_before(node, _prepare, candidates)
 
 
-def nodes_of(tensors: Iterable[torch.Tensor]) -> list[Node]:
+def nodes_of(tensor: torch.Tensor) -> list[Node]:
     """Return the nodes to hook. If a view is changed in place, only its base's node still runs."""
-    both = (each for tensor in tensors for each in (tensor, tensor._base) if each is not None)
-    return list(dict.fromkeys(each.grad_fn for each in both if each.grad_fn is not None))
+    with contextlib.suppress(RuntimeError):  # a view that a change of its base has made unusable
+        nodes = (each.grad_fn for each in (tensor, tensor._base) if each is not None)
+        return [node for node in nodes if node is not None]
+    return []
 
 
-def _prepare(units: list[Unit], _gradients: object) -> None:
-    for unit in units:
-        if not unit.is_in_forward():  # else it takes a gradient itself, and has its weights
-            unit.backward.prepare()
+def call_before(node: Node, action: Callable[[Unit], None], units: Sequence[Unit]) -> None:
+    """A node's hooks run after its tensor's, so FSDP's own keep their order."""
+    # Weakly, because the garbage collector cannot see a cycle through the autograd graph.
+    references = [weakref.ref(unit) for unit in units]
+    node.register_prehook(functools.partial(_for_each, action, references))
+
+
+def _for_each(
+    action: Callable[[Unit], None], references: list[weakref.ref[Unit]], _gradients: object
+) -> None:
+    for reference in references:
+        # A unit that takes a gradient inside its own forward has its weights.
+        if (unit := reference()) is not None and not unit.is_in_forward():
+            action(unit)
+
+
+def _prepare(unit: Unit) -> None:
+    if GRAD_CALL.reached is not None and unit.backward.has_weights():
+        GRAD_CALL.reached[unit] = None  # on stock torch, one rank can do this alone
+    else:
+        unit.backward.prepare()
 
 
 def _search(objects: list[object]) -> list[torch.Tensor]:

@@ -8,16 +8,18 @@ the graph is dropped, nothing is left behind.
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import torch
+from torch.autograd.graph import Node
 
-from ..core.backward import GRAD_CALL, nodes_of
+from ..core.backward import GRAD_CALL, call_before, nodes_of
 from ..core.registry import UNITS
 from ..core.tensors import in_backward, tensors_in
 from ..core.unit import Unit
 from ..patching.patcher import Function, Patcher
+
+_BATCHED = torch._C._dispatch_key_parse("Batched")
 
 
 def install(patcher: Patcher) -> None:
@@ -43,20 +45,29 @@ def _hook_the_gradients(original: Function) -> Function:
             # Or a GPU's hooks would run on another thread, and not find GRAD_CALL.
             with torch.autograd.set_multithreading_enabled(False):
                 gradients = original(*args, **kwargs)
-            differentiable = nodes_of(tensors_in(gradients)) if reached else []
+            differentiable = _nodes_of_all(gradients) if reached else []
         finally:
             GRAD_CALL.reached = None
             for unit in reached:
                 if unit.tree.forward is not None and not unit.is_in_forward():
                     unit.backward.return_to_forward(backward_follows=bool(differentiable))
         for node in differentiable:
-            node.register_prehook(functools.partial(_keep_unsharded, list(reached)))
+            call_before(node, _keep_unsharded, list(reached))
         return gradients
 
     return grad
 
 
-def _keep_unsharded(units: list[Unit], _gradients: object) -> None:
-    for unit in units:
-        if not unit.is_in_forward():
-            unit.backward.keep_unsharded()
+def _nodes_of_all(gradients: object) -> list[Node]:
+    # With is_grads_batched, as in a vectorised Jacobian, the graph is on the tensor inside.
+    plain = (
+        torch._remove_batch_dim(each, 1, 1, 0)
+        if torch._C._dispatch_keys(each).has(_BATCHED)
+        else each
+        for each in tensors_in(gradients)
+    )
+    return [node for tensor in plain for node in nodes_of(tensor)]
+
+
+def _keep_unsharded(unit: Unit) -> None:
+    unit.backward.keep_unsharded()

@@ -17,7 +17,7 @@ from ..core.backward import prepare_on_gradient
 from ..core.compile import is_tracing, traced
 from ..core.module_hooks import has_users_forward_hooks
 from ..core.registry import UNITS
-from ..core.tensors import in_backward, tensors_in
+from ..core.tensors import in_backward
 from ..core.unit import Unit
 from ..patching.patcher import Function, Patcher
 from . import calls
@@ -57,13 +57,12 @@ def _call_hooked_module(
     if not torch.is_grad_enabled() or in_backward() or not has_users_forward_hooks(module):
         return call(*args, **kwargs)
     # Outermost first, as in a backward from the model's output.
-    running = [unit for unit in reversed(UNITS.ancestors(module)) if unit.is_in_forward()]
-    hooked: set[torch.autograd.graph.Node | None] = set()
+    units = [*reversed(UNITS.ancestors(module)), *filter(None, [UNITS.of(module)])]
+    hooked: set[torch.autograd.graph.Node] = set()
 
-    def hook_tensors(_module: nn.Module, *shown: Any) -> None:
-        new = [each for each in tensors_in(shown) if each.grad_fn not in hooked]
-        hooked.update(each.grad_fn for each in new)
-        prepare_on_gradient(running, new)
+    def hook_tensors(_module: nn.Module, *shown: object) -> None:
+        running = [unit for unit in units if unit.is_in_forward()]
+        prepare_on_gradient(running, list(shown), hooked)
 
     hook_tensors(module, args, kwargs)
     with contextlib.ExitStack() as stack:

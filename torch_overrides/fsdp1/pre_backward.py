@@ -9,7 +9,7 @@ from torch.distributed.fsdp import _runtime_utils
 from torch.distributed.fsdp._common_utils import HandleTrainingState, TrainingState
 
 from ..core.backward import Backward
-from .handles import HOOK_STATE, handles_of, reshards_after_forward
+from .handles import HOOK_STATE, handles_of, is_gathered, reshards_after_forward
 
 if TYPE_CHECKING:
     from .unit import Fsdp1Unit
@@ -22,6 +22,12 @@ class Fsdp1Backward(Backward):
         """Whether ``keep_unsharded`` has taken away the hook that would reduce."""
         self.has_hook_on_a_leaf = False
         """Whether the unit is frozen, and its post-backward hook is on an input that is a leaf."""
+
+    def has_weights(self) -> bool:
+        handle = self._unit.fsdp._handle
+        if not handle.uses_sharded_strategy:
+            return not (handle._uses_param_mixed_precision or handle._offload_params)
+        return is_gathered(handle) and not handle._prefetched
 
     def prepare(self) -> None:
         fsdp = self._unit.fsdp

@@ -15,19 +15,19 @@ from .unit import Fsdp1Unit
 
 
 def install(patcher: Patcher) -> None:
-    if not hasattr(_runtime_utils, "_parent_state"):
-        return
-    patcher.wrap(_runtime_utils, "_parent_state", _find_no_parent, takes=["state"])
-    for fsdp in (unit.fsdp for unit in UNITS.all(Fsdp1Unit)):  # touched before we applied
-        if fsdp._initialized_early:
-            fsdp._is_root = True
-        fsdp._initialized_early, fsdp._late_root_ref = False, None
+    if hasattr(_runtime_utils, "_demote_saved_roots"):
+        for name in ("_demote_saved_roots", "_check_forward_without_root"):
+            patcher.wrap(_runtime_utils, name, _skip)
+    if hasattr(_runtime_utils, "_parent_state"):  # the patch as release 0.2 had it
+        patcher.wrap(_runtime_utils, "_parent_state", _skip, takes=["state"])
+        for fsdp in (unit.fsdp for unit in UNITS.all(Fsdp1Unit)):  # touched before we applied
+            if fsdp._initialized_early:
+                fsdp._is_root = True
+            fsdp._initialized_early, fsdp._late_root_ref = False, None
 
 
-def _find_no_parent(original: Function) -> Function:
-    """The patch acts only on a unit whose parent it finds."""
-
-    def _parent_state(state: Any) -> None:
+def _skip(original: Function) -> Function:
+    def skipped(*_args: Any) -> None:
         return None
 
-    return _parent_state
+    return skipped

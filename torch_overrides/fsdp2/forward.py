@@ -11,7 +11,7 @@ from torch import nn
 from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 
-from ..core.backward import hook_hidden_outputs
+from ..core.backward import hook_hidden_outputs, next_node_number
 from ..core.passes import ForwardPass, Role
 from ..core.registry import UNITS
 from ..core.tensors import expects_backward, in_backward, tensors_in
@@ -36,6 +36,7 @@ def install(patcher: Patcher) -> None:
         _skip_uninitialised,
         takes=["target_fsdp_param_group", "pass_type"],
     )
+    patcher.wrap(FSDPParamGroup, "pre_forward", _note_the_first_node, takes=["self", "module"])
     names = inspect.unwrap(FSDPState._pre_forward).__code__.co_names
     prepares = "is_unsharded" in names and "_cast_forward_inputs" in names
     patcher.on_revert(UNITS.subscribe(functools.partial(_add_hooks, prepares), Fsdp2Unit))
@@ -97,6 +98,19 @@ def _end_the_pass(original: Function) -> Function:
         return output
 
     return _register_pre_backward_hook
+
+
+def _note_the_first_node(original: Function) -> Function:
+    """The nodes before it, which cast and hook the inputs, run when the unit's backward is over."""
+
+    def pre_forward(self: Group, *args: Any) -> Any:
+        is_entering = self._training_state is not FORWARD
+        inputs = original(self, *args)
+        if is_entering and (unit := self.__dict__.get(UNIT)) is not None:
+            unit.backward.first_node = next_node_number()
+        return inputs
+
+    return pre_forward
 
 
 def _skip_uninitialised(original: Function) -> Function:

@@ -15,6 +15,9 @@ class Fsdp2Backward(Backward):
         self._state = state
         self._kept: contextlib.ExitStack | None = None
 
+    def has_weights(self) -> bool:
+        return all(group.is_unsharded for group in groups_of(self._state))
+
     def prepare(self) -> None:
         # A second call could repeat an explicit prefetch of a unit that has finished since.
         if any(group._training_state is not PRE_BACKWARD for group in groups_of(self._state)):

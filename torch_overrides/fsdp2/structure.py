@@ -18,7 +18,7 @@ from ..core.registry import UNITS, existing_instances
 from ..core.unit import Holder
 from ..core.weights import weight_of
 from ..patching.patcher import Function, Patcher, require
-from .groups import Group, State
+from .groups import Group, State, groups_of
 from .unit import UNIT, Fsdp2Unit
 
 
@@ -54,7 +54,8 @@ def _add(*units: Fsdp2Unit) -> None:
 def _forget_units() -> None:
     for unit in UNITS.all(Fsdp2Unit):
         UNITS.remove(unit)
-        del unit.state.__dict__[UNIT]
+        for holder in (unit.state, *groups_of(unit.state)):
+            holder.__dict__.pop(UNIT, None)
         unit.stop_announcing_frees()
         for hook in (*unit.hooks, *unit.weight_hooks):
             hook.remove()

@@ -13,7 +13,6 @@ import torch
 from torch import nn
 from torch.distributed.utils import _apply_to_tensors
 
-from ..core.backward import next_node_number
 from ..core.module_hooks import do_nothing
 from ..core.passes import Role
 from ..core.registry import UNITS
@@ -101,6 +100,7 @@ class Fsdp2Unit(Unit):
         self.state._is_root = not role.is_nested if is_initialised else None
 
     def add_weights_of(self, group: Group) -> None:
+        group.__dict__[UNIT] = self
         for param in group.fsdp_params:
             self.sharded_weights.append(Fsdp2Weight(self, param))
             self.sharded_weights[-1].register()
@@ -314,10 +314,8 @@ class Fsdp2Unit(Unit):
             self.settle()
         if self.tree.failed_backward is not None:
             self.tree.warn_of_failed_backward()
-        if self.state._training_state is IDLE:
-            self.backward.first_node = next_node_number()
-            if given and self.calls_to_check[torch.is_grad_enabled()] and len(self.modules) == 1:
-                self._given = given
+        if given and self.calls_to_check[torch.is_grad_enabled()]:
+            self._given = given if self.is_idle() and len(self.modules) == 1 else None
 
     def after_forward(self, _module: nn.Module | None = None, *shown: Any) -> None:
         """Finish a forward that raised. See [Note: How long weights stay gathered]."""

@@ -97,7 +97,8 @@ OVERRIDES = (
         "FlatParamHandle.init_flat_param_attributes FullyShardedDataParallel.no_sync "
         "FullyShardedDataParallel.clip_grad_norm_ FullyShardedDataParallel.register_comm_hook "
         "FullyShardedDataParallel.check_is_root FullyShardedDataParallel.fsdp_modules "
-        "_runtime_utils._parent_state† "
+        "_runtime_utils._parent_state† _runtime_utils._demote_saved_roots† "
+        "_runtime_utils._check_forward_without_root† "
         "_unshard_param_utils._get_fsdp_root_states_with_modules†",
         remove_when="FSDP1 is gone",
         upstream=f"{_PYTORCH}/113496",
@@ -159,7 +160,8 @@ OVERRIDES = (
         wraps="FSDPState._lazy_init FSDPState._root_pre_forward "
         "FSDPState._register_pre_backward_hook FSDPState._root_post_backward_final_callback "
         "FSDPState._register_root_post_backward_final_callback "
-        "FSDPParamGroup._prefetch_unshard FSDPModule._apply FSDPState._reset_iter_state† "
+        "FSDPParamGroup._prefetch_unshard FSDPParamGroup.pre_forward "
+        "FSDPModule._apply FSDPState._reset_iter_state† "
         "FSDPState._validate_finalize_backward† FSDPModule.set_manual_backward_finalization†",
         remove_when="torch lets any part run first, grouped or not, with no refusal",
         needs=("fsdp2_structure",),
