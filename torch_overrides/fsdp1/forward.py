@@ -13,11 +13,10 @@ from ..core.backward import hook_hidden_outputs, next_node_number
 from ..core.casting import CastOnRefusal
 from ..core.passes import ForwardPass, Role
 from ..core.streams import order_streams
-from ..core.tensors import expects_backward, in_backward, passing_on_writes, tensors_in
+from ..core.tensors import in_backward, passing_on_writes, tensors_in
 from ..patching.patcher import Function, Patcher, lend, require
 from . import backward
 from .handles import handles_of, must_gather, reshards_after_forward
-from .outcome import Outcome, guess_outcome, note_outcome
 from .unit import UNIT, Fsdp1Unit
 
 
@@ -92,6 +91,7 @@ def _enter(original: Function, unit: Fsdp1Unit, args: Any, kwargs: Any) -> Any:
         or any(each.role is not Role.ROOT for each in (unit, *tree.awaiting))
     ):
         tree.shared.update(each for each in units if each.is_armed())
+    _prefetch_earlier_entries_alike(unit)
     forward, backward_follows = ForwardPass(unit), torch.is_grad_enabled()
     try:
         forward.begin()
@@ -102,21 +102,27 @@ def _enter(original: Function, unit: Fsdp1Unit, args: Any, kwargs: Any) -> Any:
             if unit.containers_to_leave_alone([*args, *kwargs.values()]):
                 forward.lent.enter_context(CastOnRefusal(fsdp.mixed_precision.param_dtype))
         with passing_on_writes(given, (args, kwargs)):
-            output = original(fsdp, *args, **kwargs)
-        if unit.role is not Role.ROOT:
-            backward_follows = expects_backward(output)
-        note_outcome(unit, (args, kwargs), output)
-        return output
+            return original(fsdp, *args, **kwargs)
     except BaseException:
-        outcome = guess_outcome(unit, (args, kwargs))
-        if unit.role is not Role.ROOT:
-            backward_follows = outcome.backward_follows
-        _finish_interrupted(forward, units, outcome)
+        _finish_interrupted(forward, units)
         raise
     finally:
         if fsdp.forward_prefetch:
             _drop_unused_prefetches(units)
         forward.end(backward_follows)
+
+
+def _prefetch_earlier_entries_alike(entry: Fsdp1Unit) -> None:
+    """Have the next backward prefetch every unit that an earlier forward ran with gradients on.
+
+    Torch prefetches only those whose output needed a gradient. A rank on which that forward raised
+    has no output to go by, and all ranks must issue the same all-gathers.
+    """
+    for earlier in entry.tree.awaiting:
+        if earlier is not entry:
+            for unit in earlier.subtree():
+                if unit.is_armed():
+                    unit.fsdp._handle._needs_pre_backward_unshard = True
 
 
 def _recompute(original: Function, unit: Fsdp1Unit, args: Any, kwargs: Any) -> Any:
@@ -198,7 +204,7 @@ def _drop_unused_prefetches(units: list[Fsdp1Unit]) -> None:
                 unit.make_idle(free=reshards_after_forward(handle))
 
 
-def _finish_interrupted(forward: ForwardPass, units: list[Fsdp1Unit], outcome: Outcome) -> None:
+def _finish_interrupted(forward: ForwardPass, units: list[Fsdp1Unit]) -> None:
     """End a forward that raised. See [Note: How long weights stay gathered]."""
     frees = forward.has_freed_weights()
     for unit in reversed(units):
@@ -206,7 +212,6 @@ def _finish_interrupted(forward: ForwardPass, units: list[Fsdp1Unit], outcome: O
         if fsdp.training_state is TrainingState.FORWARD_BACKWARD:
             reshards = frees and not must_gather(fsdp._handle)
             reshard = _runtime_utils._post_forward_reshard if reshards else None
-            # Torch prefetches by the output, so it needs one like the other ranks'.
-            output = torch.empty(0, requires_grad=id(unit) not in outcome.without_graph)
+            output = torch.empty(0, requires_grad=True)
             _runtime_utils._post_forward(fsdp, fsdp._handle, reshard, fsdp, None, output)
             unit.make_idle(free=False)

@@ -18,7 +18,6 @@ from ..core.meeting import meet
 from ..core.passes import Footprint, Role, pause_watching, resume_watching
 from ..core.registry import UNITS
 from ..core.tensors import (
-    expects_backward,
     get_data,
     in_backward,
     is_alias_of,
@@ -53,7 +52,6 @@ from .handles import (
     reshards_after_forward,
     storage_is_current,
 )
-from .outcome import Outcome, guess_outcome
 from .pre_backward import Fsdp1Backward
 from .stand_in import Fsdp1StandIn
 from .weights import sharded_weights
@@ -87,8 +85,6 @@ class Fsdp1Unit(Unit):
         """Input dtypes of the direct calls that activation checkpointing may repeat."""
         self.spent_dtypes: set[tuple[torch.dtype, ...]] = set()
         """Those, after a backward: reentrant checkpointing runs one for each call."""
-        self.outcomes: dict[tuple[Any, ...], Outcome] = {}
-        """How each kind of forward that entered here has ended."""
         self.checked_at = self.listed_at = -1
         """The registry's epoch when the storage was last checked, and the subtree last listed."""
         self._subtree: list[Fsdp1Unit] = []
@@ -249,15 +245,10 @@ class Fsdp1Unit(Unit):
         _runtime_utils._lazy_init(self.fsdp, self.fsdp)
         footprint = Footprint(self)
         try:
-            output = self._through_forward(work, tensors)
-        except BaseException:
-            if id(self) in guess_outcome(self, tensors).without_graph:
+            return self._through_forward(work, tensors)
+        finally:
+            if not torch.is_grad_enabled():
                 footprint.erase()
-            raise
-        # Judged by its tensors if it shows any, since generate() returns a cache beside them.
-        if not expects_backward(tensors_in(output) or output):
-            footprint.erase()
-        return output
 
     def run_gathered(self, work: Work, tensors: list[Any]) -> Any:
         return self._run_in_part(work, tensors)
