@@ -1,13 +1,12 @@
 """Read the on/off environment variables.
 
-This stands outside the package because ``torch_overrides.pth`` calls it at
+This stands outside the package because _torch_overrides_startup.py calls it at
 interpreter start-up, where importing the package would activate it.
 """
 
 from __future__ import annotations
 
 import os
-import sys
 import warnings
 
 _ON = ("1", "true", "on", "yes")
@@ -28,22 +27,3 @@ def read_switch(name: str = "TORCH_OVERRIDES") -> bool | None:
             stacklevel=1,
         )
     return None
-
-
-class _ActivateAfterSiteDirectories:
-    """An import finder that finds nothing, and imports the package at the right moment.
-
-    While a .pth file runs, later site directories are not on the path, and wrapt may be in one.
-    Python looks for ``sitecustomize`` once they all are.
-    """
-
-    def find_spec(self, name: str, *_: object) -> None:
-        if name in ("sitecustomize", "torch"):  # torch, if the .pth file ran after start-up
-            # A new list, because Python is iterating over the old one.
-            sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
-            __import__("torch_overrides")
-
-
-def activate_if_switched_on() -> None:
-    if read_switch():
-        sys.meta_path.insert(0, _ActivateAfterSiteDirectories())

@@ -29,7 +29,7 @@ setup(
     long_description_content_type="text/markdown",
     license="BSD-3-Clause",
     packages=find_packages(include=["torch_overrides", "torch_overrides.*"]),
-    py_modules=["_torch_overrides_switch"],
+    py_modules=["_torch_overrides_startup", "_torch_overrides_switch"],
     package_data={"torch_overrides": ["py.typed"]},
     python_requires=">=3.9",
     install_requires=["torch>=2.2", "wrapt>=1.15"],

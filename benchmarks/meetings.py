@@ -7,7 +7,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from torch_overrides.core.rendezvous import Note, Outcome, Rendezvous
+from torch_overrides.core.rendezvous import Attendance, Note, Rendezvous
 
 
 def start_store() -> dist.TCPStore:
@@ -36,10 +36,10 @@ def start_job(server: dist.TCPStore, ranks: list[int]) -> list[Rendezvous]:
 
 def attend_together(
     present: list[Rendezvous], timeout: float, note: str = "alike"
-) -> list[Outcome]:
+) -> list[Attendance]:
     """``note`` may hold ``{}`` for the rank."""
 
-    def attend(each: Rendezvous) -> Outcome:
+    def attend(each: Rendezvous) -> Attendance:
         return each.attend("topic", timeout, Note(note.format(each.rank), ""))
 
     with ThreadPoolExecutor(len(present)) as pool:

@@ -1,5 +1,7 @@
 """What docs/errors.md lists as not fixed fails as it says, and each remedy works."""
 
+import warnings
+
 import pytest
 import torch
 from torch.testing._internal.common_utils import (
@@ -13,6 +15,7 @@ from harness.docs import run_page
 from harness.models import DEFAULT, WIDTH, Block, Net, shard, tied_net
 from harness.processes import ROOT
 from harness.twins import Twins, assert_same_state, from_every_rank
+from torch_overrides import MistakeWarning
 
 pytestmark = pytest.mark.standalone
 PAGE = "docs/errors.md"
@@ -100,6 +103,7 @@ class TestRemedies(RankTest):
             net.decoder.mix.weight = net.head.weight
             return net
 
+        warnings.simplefilter("ignore", MistakeWarning)
         with self.assertRaisesRegex(
             Exception, "differs from the twin's|already managed by another"
         ):

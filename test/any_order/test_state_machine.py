@@ -9,8 +9,9 @@ from torch.distributed.fsdp import _runtime_utils
 from harness import IS_QUICK
 from harness.case import needs
 from harness.processes import ROOT
-from torch_overrides.core.passes import Footprint
-from torch_overrides.fsdp1.unit import Fsdp1Unit
+from torch_overrides.core.passes import BackwardSetup
+from torch_overrides.fsdp1.unit.forward import Fsdp1Forward
+from torch_overrides.fsdp1.unit.unsharded import Fsdp1Unsharded
 
 pytestmark = pytest.mark.standalone
 
@@ -91,25 +92,25 @@ def test_torch_calls_alone_pass_with_the_overrides():
 
 
 def without_erasing():
-    Footprint.erase = lambda self: None
+    BackwardSetup.erase = lambda self: None
 
 
 def without_root_duties():
-    Fsdp1Unit.root_duties = lambda self, args, kwargs, **_: (args, kwargs)
+    Fsdp1Forward.prepare_as_root = lambda self, args, kwargs, **_: (args, kwargs)
 
 
 def without_the_entrys_input_cast():
-    duties = Fsdp1Unit.root_duties
+    duties = Fsdp1Forward.prepare_as_root
 
     def duties_but_no_cast(self, args, kwargs, **options):
         duties(self, args, kwargs, **options)
         return args, kwargs
 
-    Fsdp1Unit.root_duties = duties_but_no_cast
+    Fsdp1Forward.prepare_as_root = duties_but_no_cast
 
 
 def without_noticing_stale_weights():
-    Fsdp1Unit.release = lambda self: None
+    Fsdp1Unsharded.reshard = lambda self: None
 
 
 @pytest.mark.parametrize(

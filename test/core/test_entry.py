@@ -221,14 +221,11 @@ class TestEntry(RankTest):
             model.zero_grad()
         twins.train(through("decoder"))
 
-    @control
-    def test_an_output_that_hides_its_tensors_is_never_silently_wrong(self):
+    def test_an_output_that_hides_its_tensors(self):
         twins = Twins(sharding_strategy=ShardingStrategy.NO_SHARD)
-        twins.model.decoder.leaf.module.register_forward_hook(
-            lambda _, __, out: SimpleNamespace(out=out)
-        )
-        with self.assertRaisesRegex(ValueError, "expected to be in states"):
-            twins.model.decoder.leaf(twins.batches()).out.sum().backward()
+        for leaf in (twins.model.decoder.leaf.module, twins.twin.decoder.leaf):
+            leaf.register_forward_hook(lambda _, __, out: SimpleNamespace(out=out))
+        twins.train(lambda model, x: model.decoder.leaf(x).out)
 
     @fault("Expects `BACKWARD_PRE`|expected to be in states")
     @parametrize("api", apis(fsdp2=[control]))

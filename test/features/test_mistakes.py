@@ -197,6 +197,7 @@ class TestMistakes(RankTest):
             ("dict", lambda cache, y: cache.update(key=y), lambda x: {}),
             ("list", lambda both, y: both["losses"].append(y), lambda x: {"x": x, "losses": []}),
             ("dict", lambda sums, y: sums.update(a=sums["a"] + y.sum()), lambda x: {"a": x.sum()}),
+            ("dict", lambda sums, y: sums.update(a=sums["a"] + y.sum()), lambda x: {"a": 0.0}),
         ):
             model = shard(writing(write, make)().to(device()), api, **copying(api))
             with self.warns("but FSDP had given it a copy", f"Model.decoder wrote to a {kind}"):
@@ -226,6 +227,8 @@ class TestMistakes(RankTest):
             (lambda side, y: side.losses.append(y.mean()), SideLosses),
             (lambda losses, y: (losses.append(y.sum()), losses)[1], lambda x: []),
             (lambda batch, y: batch.update(x=y, more=y), lambda x: {"x": x}),
+            (lambda batch, y: batch.update(more=y), lambda x: {"images": [x]}),
+            (lambda kept, y: (kept.append(y), tuple(kept))[1], lambda x: []),
             (lambda options, y: options.pop("scale"), lambda x: {"scale": 2}),
             (lambda given, y: None, lambda x: [x, {"n": 1.5, "sum": x.sum()}]),
         ):
@@ -274,6 +277,38 @@ class TestMistakes(RankTest):
             with told if api == 1 else contextlib.nullcontext():
                 train(shard(net(), api, **options), lambda _, param: param.ndim > 1)
         train(shard(net(), api, **DEFAULT[api]), lambda name, _: name.endswith("weight"))
+
+    @parametrize("api", apis())
+    def test_an_optimizer_from_before_a_dry_run_and_before_sharding_the_blocks(self, api):
+        model = net()
+        optimizer = torch.optim.SGD(model.encoder.parameters(), lr=0.1)
+        model(torch.ones(WIDTH, device=device())).sum().backward()
+        wrap_blocks(model, api)
+        with self.warns("this optimizer was built before sharding", "Net.encoder.0.leaf.weight"):
+            optimizer.step()
+
+    @parametrize("api", apis())
+    def test_one_optimizer_for_each_parameter_gets_one_warning(self, api):
+        model = wrap_blocks(net(), api)
+        with self.warns("no FSDP unit encloses"):
+            for param in model.head.parameters():
+                steps(model, torch.optim.SGD([param], lr=0.1))
+
+    @parametrize("api", apis())
+    def test_one_rank_trains_a_probe_with_an_optimizer_that_has_no_hash(self, api):
+        class Unhashable(torch.optim.SGD):
+            __hash__ = None
+
+        model = wrap_blocks(net(), api)
+        if self.rank == 0:
+            steps(model.head, Unhashable(model.head.parameters(), lr=0.1), count=1)
+        dist.barrier()
+
+    def test_a_second_model_that_starts_from_the_same_parameter(self):
+        first, second = net(), net()
+        second.head.weight = first.head.weight
+        first, second = shard(first), shard(second)
+        steps(first)
 
     @parametrize("api", apis())
     def test_the_checks_do_not_communicate_and_leave_copies_quiet(self, api):

@@ -103,7 +103,7 @@ def test_a_name_for_torchs_clipping_that_was_taken_before_the_import():
         sys.setprofile(lambda frame, *_: files.append(frame.f_code.co_filename))
         clip_grad_norm_([], 1)
         sys.setprofile(None)
-        assert any("torch_clipping" in each for each in files)
+        assert any("features/clipping" in each for each in files)
     """)
 
 

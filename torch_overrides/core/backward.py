@@ -6,7 +6,6 @@ tensors. They do nothing if FSDP's own has run first, so they add no collective 
 
 from __future__ import annotations
 
-import abc
 import contextlib
 import functools
 import gc
@@ -15,16 +14,14 @@ import threading
 import types
 import weakref
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
 from torch.autograd.graph import Node
 
 from .tensors import in_backward
-
-if TYPE_CHECKING:
-    from .unit import Unit
+from .tracing import recorded
+from .unit import Unit
 
 next_node_number: Callable[[], int] = torch.autograd._get_sequence_nr
 """Autograd numbers its nodes as a forward makes them, and a backward runs the highest first."""
@@ -39,29 +36,6 @@ _HOLD_NO_OUTPUTS = (
     types.FrameType,
     torch.optim.Optimizer,
 )
-
-
-class Backward(abc.ABC):
-    """What each API does to prepare one unit."""
-
-    first_node = 0
-    """The number of the first autograd node of the unit's latest forward."""
-
-    @abc.abstractmethod
-    def has_weights(self) -> bool:
-        """Whether the weights that the forward saved are still in memory."""
-
-    @abc.abstractmethod
-    def prepare(self) -> None:
-        """Run FSDP's pre-backward hook, unless it has run."""
-
-    @abc.abstractmethod
-    def keep_unsharded(self) -> None:
-        """As ``prepare``, and neither reshard nor reduce until this backward ends."""
-
-    @abc.abstractmethod
-    def return_to_forward(self, backward_follows: bool) -> None:
-        """Make the unit idle after a ``torch.autograd.grad`` inside another unit's forward."""
 
 
 class _GradCall(threading.local):
@@ -116,15 +90,18 @@ def _for_each(
 ) -> None:
     for reference in references:
         # A unit that takes a gradient inside its own forward has its weights.
-        if (unit := reference()) is not None and not unit.is_in_forward():
+        if (unit := reference()) is not None and not unit.forward.is_running():
             action(unit)
 
 
 def _prepare(unit: Unit) -> None:
     if GRAD_CALL.reached is not None and unit.backward.has_weights():
         GRAD_CALL.reached[unit] = None  # on stock torch, one rank can do this alone
-    else:
+    elif unit.backward.has_weights():
         unit.backward.prepare()
+    else:
+        with recorded("all_gather_for_backward", unit.path):
+            unit.backward.prepare()
 
 
 def _search(objects: list[object]) -> list[torch.Tensor]:

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import functools
+import inspect
+import sys
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import CodeType, ModuleType
 
@@ -16,16 +19,14 @@ is_tracing = getattr(torch.compiler, "is_dynamo_compiling", is_compiling)
 """Cheaper, and true only in code that dynamo is tracing."""
 
 _traced_modules: set[str] = set()
-_traced_functions: list[CodeType] = []
 
 
 def traced(function: Function) -> Function:
     """Mark a function that compiled code may call, and whose graph it must not break.
 
-    Dynamo then traces into its file, but never compiles the function when eager code calls it.
+    Dynamo then traces into its file, but compiles no function of it that eager code calls.
     """
     _traced_modules.add(function.__module__)
-    _traced_functions.append(function.__code__)
     return function
 
 
@@ -36,12 +37,26 @@ def keep_wrappers_out_of_graphs() -> None:
 
 
 def _skip_wrappers(dynamo: ModuleType) -> None:
-    for code in _traced_functions:
-        dynamo.eval_frame.skip_code(code)
+    for name in _traced_modules:
+        for code in _code_in(vars(sys.modules[name]).values(), name):
+            dynamo.eval_frame.skip_code(code)
     rules = getattr(dynamo, "skipfiles", None) or dynamo.trace_rules
     package = Path(__file__).parents[1]
-    for path in package.glob("*/**/[!_]*.py"):
+    for path in package.glob("*/**/*.py"):
         name = ".".join(path.relative_to(package.parent).with_suffix("").parts)
         if name not in _traced_modules:
             rules.SKIP_DIRS.append(path.as_posix())
     rules._recompile_re()  # once: rules.add() would do it for each file, which takes a second
+
+
+def _code_in(values: Iterable[object], module: str) -> Iterator[CodeType]:
+    """Yield the code of a module's functions and methods, with the functions inside them."""
+    for value in values:
+        if isinstance(value, CodeType):
+            yield value
+            yield from _code_in(value.co_consts, module)
+        elif getattr(value, "__module__", None) == module:
+            if isinstance(value, type):
+                yield from _code_in(vars(value).values(), module)
+            elif inspect.isfunction(function := inspect.unwrap(value)):  # type: ignore[arg-type]
+                yield from _code_in([function.__code__], module)

@@ -16,7 +16,9 @@ import torch
 import torch.distributed as dist
 
 from ..patching.settings import DISABLE, TIMEOUT, timeout_seconds
-from .rendezvous import Note, Outcome, Rendezvous
+from .rendezvous import Attendance, Note, Rendezvous
+from .tracing import recorded
+from .unit import Unit
 
 WARN_AFTER_SECONDS = 10.0
 
@@ -58,6 +60,25 @@ def meet(
             raise RuntimeError(_explain_absence(caller, missing, timeout, override) + advice)
 
 
+def meet_to_reduce(unit: Unit) -> None:
+    """Call before the first backward that reduces only because we ran an inner module's call."""
+    if not unit.calls.has_met_to_reduce:
+        layout, caller = (
+            unit.params.data_parallel()[0],
+            f"A backward through a layer of {unit.path}",
+        )
+        advice = " For an input's gradient on one rank, use torch.autograd.grad."
+        meet(
+            layout.process_groups,
+            layout.device,
+            f"reduce/{unit.meeting_key}",
+            caller,
+            "calls",
+            advice,
+        )
+        unit.calls.has_met_to_reduce = True
+
+
 def _call_off_if(excuse: Excuse | None) -> None:
     if excuse is not None and excuse():
         raise CalledOff
@@ -85,10 +106,10 @@ def attend(
     need: str,
     note: Note | None = None,
     unless: Excuse | None = None,
-) -> Outcome:
+) -> Attendance:
     """Wait for the group's other ranks. A long wait warns, and gives ``need`` as the reason."""
     if group.size() == 1 or dist.get_backend(group) == "fake":
-        return Outcome([], {})
+        return Attendance([], {})
     store = dist.distributed_c10d._get_process_group_store(group)
     if group not in _rendezvous:
         _rendezvous[group] = Rendezvous(store, dist.get_process_group_ranks(group), dist.get_rank())
@@ -105,7 +126,8 @@ def attend(
                 stacklevel=1,
             )
 
-    return _rendezvous[group].attend(topic, timeout, note, warn_once)
+    with recorded("meeting", topic):
+        return _rendezvous[group].attend(topic, timeout, note, warn_once)
 
 
 def timeout_for(group: Any, device: torch.device) -> float:

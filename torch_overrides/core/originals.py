@@ -13,7 +13,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 class Original:
     """One parameter as it was before sharding. This outlives it, and does not keep it alive."""
 
-    def __init__(self) -> None:
+    def __init__(self, param: torch.Tensor) -> None:
+        self.had_gradient = param.grad is not None
         self._places: list[tuple[weakref.ref[nn.Module], str]] = []
 
     def places(self) -> list[tuple[nn.Module, str]]:
@@ -32,7 +33,7 @@ def record(modules: Iterable[nn.Module], params: Iterable[torch.Tensor]) -> None
         for name, param in holder._parameters.items():
             if param is not None and id(param) in taken:
                 if param not in _by_parameter:
-                    _by_parameter[param] = Original()
+                    _by_parameter[param] = Original(param)
                 original = _by_parameter[param]
                 original._places.append((weakref.ref(holder), name))
                 _by_module.setdefault(holder, {})[name] = original

@@ -9,7 +9,7 @@ import threading
 import traceback
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -18,9 +18,7 @@ from ..patching.activation import ACTIVATION
 from ..patching.settings import CHECK_RANKS
 from .meeting import attend, name_ranks, timeout_for
 from .rendezvous import Note
-
-if TYPE_CHECKING:
-    from .unit import Unit
+from .unit import Unit
 
 _NOT_THE_USERS = tuple(f"{Path(each).parent}/" for each in (torch.__file__, Path(__file__).parent))
 _LIBRARIES = tuple(sysconfig.get_path(each) for each in ("stdlib", "purelib"))
@@ -37,7 +35,7 @@ def compare(unit: Unit, doing: str, groups: Iterable[Any]) -> None:
     """
     mine = doing.format(unit.path)
     for group in groups:
-        timeout = timeout_for(group, unit.layouts()[0].device)
+        timeout = timeout_for(group, unit.params.data_parallel()[0].device)
         note = Note(f"{mine}#{unit.number}", _users_line())
         need = f"rank {dist.get_rank()} is {mine}"
         missing, notes = attend(group, "check", timeout, need, note)

@@ -10,14 +10,14 @@ import gc
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-if TYPE_CHECKING:
-    from .unit import Unit, Weight
+from .unit import Unit
+from .unit.params import ParamInfo
 
 Path = tuple[str, ...]
 _WRAPPER_STEPS = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
@@ -142,7 +142,7 @@ class Registry:
             found += [up for top in unit.modules for up in self.parents(top) if up not in found]
         return found
 
-    def owners_outside(self, part: nn.Module) -> list[tuple[Any, list[Weight]]]:
+    def owners_outside(self, part: nn.Module) -> list[tuple[Any, list[ParamInfo]]]:
         """Return each unit outside ``part`` that owns weights of it, with those weights."""
         inside = {id(module): module for module in walk(part)}
         around = [
@@ -153,16 +153,16 @@ class Registry:
         ]
         outside = [unit for unit in self.ancestors(*around) if id(unit.modules[0]) not in inside]
         owned = (
-            (unit, [weight for weight in unit.weights() if id(weight.holder) in inside])
+            (unit, [weight for weight in unit.params.infos() if id(weight.module) in inside])
             for unit in outside
         )
         return [(unit, weights) for unit, weights in owned if weights]
 
-    def owners(self, part: nn.Module) -> list[tuple[Any, list[Weight]]]:
+    def owners(self, part: nn.Module) -> list[tuple[Any, list[ParamInfo]]]:
         """Return each unit, in ``part`` or around it, that owns weights of it, with those."""
         inside = {id(module) for module in walk(part)}
         owned = {
-            unit: [weight for weight in unit.weights() if id(weight.holder) in inside]
+            unit: [weight for weight in unit.params.infos() if id(weight.module) in inside]
             for unit in self.within(part)
         }
         owned.update(self.owners_outside(part))
@@ -171,7 +171,7 @@ class Registry:
     def path(self, module: nn.Module) -> str:
         """Name ``module`` as the unwrapped model does, starting from the model's class."""
         steps: list[str] = []
-        while (parents := self.parents(module)) and not parents[0].stands_in:
+        while (parents := self.parents(module)) and not parents[0].nesting.is_stand_in:
             link = self._links[id(module)][0]
             steps[:0], module = link.path, link.top() or module
         if parents:  # the path from a stand-in starts with the model that it stands in for
@@ -209,6 +209,27 @@ class Registry:
 
 
 UNITS = Registry()
+
+
+class RegisteredUnit(Unit):
+    """The part of ``Unit`` that the registry answers, for both APIs."""
+
+    @property
+    def path(self) -> str:
+        return UNITS.path(self.modules[0])
+
+    def ancestors(self) -> list[Any]:
+        return [unit for unit in UNITS.ancestors(*self.modules) if type(unit) is type(self)]
+
+    def subtree(self) -> list[Any]:
+        return [unit for unit in UNITS.within(*self.modules) if type(unit) is type(self)]
+
+
+def owns_weights_of(unit: Unit, module: nn.Module) -> bool:
+    """Return whether ``module`` has weights of ``unit``, and the user has replaced none."""
+    inside = {id(each) for each in UNITS.plain(module)}
+    weights = [each for each in unit.params.infos() if id(each.module) in inside]
+    return bool(weights) and all(map(unit.params.still_owns, weights))
 
 
 def walk(top: nn.Module) -> list[nn.Module]:

@@ -33,7 +33,7 @@ class Note(NamedTuple):
     remark: str
 
 
-class Outcome(NamedTuple):
+class Attendance(NamedTuple):
     missing: list[int]
     """The ranks that did not come in time; empty if the meeting is complete."""
     notes: dict[int, Note]
@@ -59,7 +59,7 @@ class Rendezvous:
         timeout: float,
         note: Note | None = None,
         while_waiting: Callable[[float, Callable[[], list[int]]], None] = lambda *_: None,
-    ) -> Outcome:
+    ) -> Attendance:
         """``while_waiting`` gets the seconds so far, and a function that lists who is missing."""
         start, token = time.monotonic(), self._token()
         attempt = self._arrive(token, topic, note)
@@ -101,13 +101,13 @@ class Rendezvous:
             attempt.decide(_OPEN, _ALL_HERE if self._agreed_token is None else _COMPLETE)
         return attempt
 
-    def _conclude(self, attempt: _Attempt, token: str, has_note: bool) -> Outcome:
+    def _conclude(self, attempt: _Attempt, token: str, has_note: bool) -> Attendance:
         verdict = _OPEN
         while verdict in (_OPEN, _ALL_HERE):
             verdict = attempt.decide(verdict, _FAILED)
         if verdict == _FAILED:
             self._abandoned.append(attempt)
-            return Outcome(attempt.missing(), attempt.notes() if has_note else {})
+            return Attendance(attempt.missing(), attempt.notes() if has_note else {})
         notes = attempt.notes() if has_note and attempt.has_disagreement() else {}
         if attempt.leave() == 2 * len(self.ranks):
             attempt.delete()
@@ -116,7 +116,7 @@ class Rendezvous:
         self._agreed_token, self._completed = token, self._completed + 1
         while self._abandoned:  # every rank has moved on, so none will come to these
             self._abandoned.pop().delete()
-        return Outcome([], notes)
+        return Attendance([], notes)
 
 
 class _Attempt:

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.utils import _apply_to_tensors, _to_kwargs
 
-# torch's own accessors of ``tensor.data``, which features/freshness does not see.
+# torch's own accessors of ``tensor.data``, which features/watch does not see.
 get_data: Callable[[torch.Tensor], torch.Tensor] = torch.Tensor.data.__get__  # type: ignore[attr-defined]
 set_data: Callable[[torch.Tensor, torch.Tensor], None] = torch.Tensor.data.__set__  # type: ignore[attr-defined]
 is_alias_of: Callable[[torch.Tensor, torch.Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
@@ -93,7 +93,7 @@ def passing_on_writes(given: Any, cast: Any) -> Iterator[None]:
 
 
 def call_with_tensors_apart(
-    runner: Callable[..., Any], module: Any, get_method: Callable[[], Any], args: Any, kwargs: Any
+    runner: Callable[..., Any], module: Any, method: Callable[..., Any], args: Any, kwargs: Any
 ) -> Any:
     """Call ``runner(module, work, tensors)``, where ``work`` calls the method with new tensors."""
     tensors, merge = split_off_tensors(args, kwargs)
@@ -101,7 +101,7 @@ def call_with_tensors_apart(
     def work(prepared: list[Any]) -> Any:
         merged_args, merged_kwargs = merge(prepared)
         with passing_on_writes((args, kwargs), (merged_args, merged_kwargs)):
-            return get_method()(*merged_args, **merged_kwargs)
+            return method(*merged_args, **merged_kwargs)
 
     return runner(module, work, tensors)
 

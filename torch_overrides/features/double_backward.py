@@ -16,6 +16,7 @@ from torch.autograd.graph import Node
 from ..core.backward import GRAD_CALL, call_before, nodes_of
 from ..core.registry import UNITS
 from ..core.tensors import in_backward, tensors_in
+from ..core.tracing import recorded
 from ..core.unit import Unit
 from ..patching.patcher import Function, Patcher
 
@@ -49,7 +50,7 @@ def _hook_the_gradients(original: Function) -> Function:
         finally:
             GRAD_CALL.reached = None
             for unit in reached:
-                if unit.tree.forward is not None and not unit.is_in_forward():
+                if unit.tree.running_pass is not None and not unit.forward.is_running():
                     unit.backward.return_to_forward(backward_follows=bool(differentiable))
         for node in differentiable:
             call_before(node, _keep_unsharded, list(reached))
@@ -70,4 +71,5 @@ def _nodes_of_all(gradients: object) -> list[Node]:
 
 
 def _keep_unsharded(unit: Unit) -> None:
-    unit.backward.keep_unsharded()
+    with recorded("all_gather_for_double_backward", unit.path):
+        unit.backward.keep_unsharded()

@@ -13,7 +13,7 @@ from ..core.registry import UNITS
 def has_flat_shards(module: nn.Module) -> bool:
     """Whether computing with the weights of ``module`` would now use pieces of them."""
     return any(
-        unit.has_flat_shards() and not unit.is_gathered_on_request and unit.is_idle()
+        unit.params.are_flat() and not unit.unsharded.is_on_request and unit.is_idle()
         for unit, _ in UNITS.owners(module)
     )
 
@@ -23,6 +23,8 @@ def editable_weights(layer: nn.Module, caller: str, override: str) -> Iterator[N
     """Every rank must enter this. Only the units that own weights of ``layer`` are gathered."""
     with contextlib.ExitStack() as stack:
         for unit, _ in UNITS.owners(layer):
-            if unit.is_idle() and not unit.is_gathered_on_request:
-                stack.enter_context(unit.editing(f"{caller} of {UNITS.path(layer)}", override))
+            if unit.is_idle() and not unit.unsharded.is_on_request:
+                stack.enter_context(
+                    unit.full_params.editing(f"{caller} of {UNITS.path(layer)}", override)
+                )
         yield

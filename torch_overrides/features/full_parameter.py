@@ -9,11 +9,11 @@ import torch
 from torch import nn
 
 from ..core.meeting import meet
-from ..core.ranks import layouts_around, raise_together, topic_around
+from ..core.ranks import data_parallel_around, meeting_key_around, raise_together
 from ..core.registry import UNITS, unwrapped
 from ..core.tensors import full_tensor
-from ..core.unit import Caller
 from .requirements import require_for
+from .running import Caller, run_call
 
 
 def get_full_parameter(model: nn.Module, name: str) -> torch.Tensor:
@@ -33,10 +33,16 @@ def get_full_parameter(model: nn.Module, name: str) -> torch.Tensor:
         holder = unwrapped(holder)
         owner = _owner_of(holder, attribute)
         is_known = owner is not None or holder._parameters.get(attribute) is not None
-    layout = next(iter(layouts_around(model)), None)
+    layout = next(iter(data_parallel_around(model)), None)
     if layout is not None:
         caller = f"get_full_parameter({UNITS.path(model)}, {name!r})"
-        meet(layout.groups, layout.device, f"parameter/{topic_around(model)}", caller, "")
+        meet(
+            layout.process_groups,
+            layout.device,
+            f"parameter/{meeting_key_around(model)}",
+            caller,
+            "",
+        )
     raise_together(None if is_known else f"{UNITS.path(model)} has no parameter {name!r}", layout)
     if owner is None:
         return full_tensor(holder._parameters[attribute])
@@ -45,14 +51,14 @@ def get_full_parameter(model: nn.Module, name: str) -> torch.Tensor:
         # FSDP will free the original. Under tensor parallelism, that is still a DTensor.
         return full_tensor(getattr(holder, attribute)).clone()
 
-    if owner.is_in_forward():
+    if owner.forward.is_running():
         return copy([])
-    how = functools.partial(owner.run_inner, holder)
-    return owner.run(how, holder, copy, [], Caller("get_full_parameter of {}", "calls"))
+    how = functools.partial(owner.calls.run_inner, holder)
+    return run_call(owner, how, holder, copy, [], Caller("get_full_parameter of {}", "calls"))
 
 
 def _owner_of(holder: nn.Module, attribute: str) -> Any:
     for unit, weights in UNITS.owners(holder):
-        if any(each.holder is holder and each.name == attribute for each in weights):
+        if any(each.module is holder and each.name == attribute for each in weights):
             return unit
     return None

@@ -20,14 +20,15 @@ from ..core.registry import UNITS
 from ..core.tensors import in_backward
 from ..core.unit import Unit
 from ..patching.patcher import Function, Patcher
-from . import calls
+from .calls import intercept_call
+from .interception import AROUND_HOOKS
 
 
 def install(patcher: Patcher) -> None:
     for name in ("register_forward_hook", "register_forward_pre_hook"):
         patcher.wrap(nn.Module, name, _guard_the_module)
-    calls.AROUND_HOOKS.append(_call_hooked_module)
-    patcher.on_revert(calls.AROUND_HOOKS.clear)
+    AROUND_HOOKS.append(_call_hooked_module)
+    patcher.on_revert(AROUND_HOOKS.clear)
     patcher.on_revert(UNITS.subscribe(_guard_hooked_modules))
 
 
@@ -38,7 +39,7 @@ def _guard_the_module(original: Function) -> Function:
     def register_hook(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         handle = original(self, *args, **kwargs)
         if not is_tracing() and UNITS.was_enclosed(self) and has_users_forward_hooks(self):
-            calls.guard_of(self)
+            intercept_call(self)
         return handle
 
     return register_hook
@@ -48,7 +49,7 @@ def _guard_hooked_modules(unit: Unit) -> None:
     for top in unit.modules:
         for _, module in UNITS.region(top):
             if has_users_forward_hooks(module):
-                calls.guard_of(module)
+                intercept_call(module)
 
 
 def _call_hooked_module(
@@ -61,7 +62,7 @@ def _call_hooked_module(
     hooked: set[torch.autograd.graph.Node] = set()
 
     def hook_tensors(_module: nn.Module, *shown: object) -> None:
-        running = [unit for unit in units if unit.is_in_forward()]
+        running = [unit for unit in units if unit.forward.is_running()]
         prepare_on_gradient(running, list(shown), hooked)
 
     hook_tensors(module, args, kwargs)

@@ -8,12 +8,13 @@ import torch.distributed.fsdp as torch_fsdp
 from torch import nn
 
 from ..core.registry import UNITS, walk
-from ..core.unit import Caller, Work
+from ..core.unit.calls import Body
 from ..patching.activation import ACTIVATION, require_working
 from ..patching.patcher import Function, Patcher
 from .generate import run_generate
+from .interception import defines, intercept, is_wrapper, stop_intercepting
 from .requirements import require_for
-from .routing import defines, is_wrapper, route, unroute
+from .running import Caller, run_call
 
 
 def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
@@ -53,14 +54,14 @@ def _register(module: nn.Module, name: str) -> bool:
     """Register the method if ``module`` is a unit, or what one directly wraps."""
     wrapping = (unit for unit in UNITS.parents(module) if unit.module is module)
     unit = UNITS.of(module) or next(wrapping, None)
-    if unit is None or not ACTIVATION.is_working(unit.entry_override):
+    if unit is None or not ACTIVATION.is_working(unit.calls.entry_override):
         return False
-    holder = module if unit.torch_registers_methods else _holder_of(module, name)
+    holder = module if unit.calls.torch_registers_methods else _holder_of(module, name)
     if holder is None or not callable(getattr(module, name, None)):
         raise ValueError(f"{type(module).__name__} does not have a method {name}")
     if name != "forward" or not is_wrapper(module):
-        unroute(holder, name, run_generate)
-        route(holder, name, run_registered)
+        stop_intercepting(holder, name, run_generate)
+        intercept(holder, name, run_registered)
     return True
 
 
@@ -71,9 +72,11 @@ def _holder_of(module: nn.Module, name: str) -> nn.Module | None:
     return next((each for each in holders if each is bound_to), holders[0] if holders else None)
 
 
-def run_registered(module: nn.Module, work: Work, tensors: list[Any]) -> Any:
+def run_registered(module: nn.Module, work: Body, tensors: list[Any]) -> Any:
     unit = UNITS.around(module)
     if unit is None or not (unit.module is module or module in UNITS or UNITS.owners(module)):
         return work(tensors)
-    caller = None if unit.torch_registers_methods else Caller("A method of {}", "forward_methods")
-    return unit.run(unit.run_as_forward, module, work, tensors, caller)
+    caller = (
+        None if unit.calls.torch_registers_methods else Caller("A method of {}", "forward_methods")
+    )
+    return run_call(unit, unit.calls.run_as_forward, module, work, tensors, caller)

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from ..core.registry import UNITS
-from ..patching.patcher import lend
+from ..patching.patcher import temporarily
 from .make_root.root import roots_in
 from .requirements import require_for
 
@@ -28,9 +28,9 @@ def no_sync(model: nn.Module) -> Iterator[None]:
     ]
     with contextlib.ExitStack() as stack:
         for unit in dict.fromkeys(units):
-            stack.enter_context(unit.no_sync())
+            stack.enter_context(unit.gradients.no_sync())
         for root in roots:
             root.stand_in.initialise()  # the next backward finds what accumulated through it
             if root.reducer is not None:
-                stack.enter_context(lend(root.reducer, why="no_sync", enabled=False))
+                stack.enter_context(temporarily(root.reducer, why="no_sync", enabled=False))
         yield

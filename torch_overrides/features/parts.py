@@ -10,10 +10,10 @@ import torch
 from torch import nn
 
 from ..core.meeting import meet
-from ..core.ranks import layouts_around, raise_together, topic_around
+from ..core.ranks import data_parallel_around, meeting_key_around, raise_together
 from ..core.registry import UNITS
 from ..core.tensors import is_dtensor, is_sharded_tensor
-from ..core.unit import Layout
+from ..core.unit.params import DataParallel
 from .requirements import require_for
 
 
@@ -46,14 +46,20 @@ def set_part_state_dict(model: nn.Module, name: str, state: Mapping[str, Any]) -
         part.load_state_dict(current)
 
 
-def _find_part(model: nn.Module, name: str, function: str) -> tuple[nn.Module, Layout | None]:
+def _find_part(model: nn.Module, name: str, function: str) -> tuple[nn.Module, DataParallel | None]:
     part: Any = model
     for step in name.split(".") if name else ():
         part = getattr(part, step, None)  # FSDP, checkpoint and compile wrappers all forward this
-    layout = next(iter(layouts_around(model)), None)
+    layout = next(iter(data_parallel_around(model)), None)
     if layout is not None:
         caller = f"{function}({UNITS.path(model)}, {name!r})"
-        meet(layout.groups, layout.device, f"{function}/{topic_around(model)}", caller, "")
+        meet(
+            layout.process_groups,
+            layout.device,
+            f"{function}/{meeting_key_around(model)}",
+            caller,
+            "",
+        )
     found = isinstance(part, nn.Module)
     raise_together(None if found else f"{_describe(model)} has no submodule {name!r}", layout)
     return part, layout
@@ -68,7 +74,7 @@ def _describe(model: nn.Module) -> str:
 def _on_every_rank(part: nn.Module, whole_on_each: bool) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for unit in (*UNITS.within(part), *UNITS.ancestors(part)):
-            stack.enter_context(unit.saving_on_every_rank(whole_on_each))
+            stack.enter_context(unit.full_params.saving_on_every_rank(whole_on_each))
         yield
 
 

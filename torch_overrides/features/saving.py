@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 from ..core.meeting import CalledOff
-from ..core.ranks import topic_around
+from ..core.ranks import meeting_key_around
 from ..core.registry import UNITS, walk
 from ..core.tensors import is_dtensor
 from .summon.context import whole_on_the_cpu
@@ -26,7 +26,9 @@ class Save:
         """Give ``shared_path`` if the writer may have a state dict that the other ranks lack."""
         self._model, self._writes = model, writes
         self._key = (
-            f"torch_overrides/saved/{topic_around(model)}/{shared_path}" if shared_path else ""
+            f"torch_overrides/saved/{meeting_key_around(model)}/{shared_path}"
+            if shared_path
+            else ""
         )
 
     def needs_no_help(self) -> None:
@@ -58,14 +60,14 @@ class Save:
 def has_sharded_weights_under(model: nn.Module, names: list[str]) -> bool:
     """Whether any step in the path of a sharded weight is one of ``names``."""
     weights = [weight for _, weights in UNITS.owners(model) for weight in weights]
-    steps = {step for each in weights for step in (*UNITS.path(each.holder).split("."), each.name)}
+    steps = {step for each in weights for step in (*UNITS.path(each.module).split("."), each.name)}
     return not steps.isdisjoint(names)
 
 
 def state_gathered_by_hooks(model: nn.Module) -> dict[str, Any] | None:
     """On FSDP2, users get whole weights with a state-dict hook that calls full_tensor()."""
     has_hooks = any(module._state_dict_hooks for module in walk(model))
-    if not has_hooks or not all(unit.has_dtensor_shards for unit, _ in UNITS.owners(model)):
+    if not has_hooks or not all(unit.params.are_dtensors for unit, _ in UNITS.owners(model)):
         return None
     state = model.state_dict()
     return None if any(map(is_dtensor, state.values())) else state

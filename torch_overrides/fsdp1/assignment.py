@@ -11,7 +11,7 @@ from torch.distributed.fsdp._common_utils import HandleTrainingState
 from torch.distributed.fsdp._flat_param import FlatParamHandle
 
 from ..core.tensors import get_data, is_dtensor, set_data, shares_memory
-from ..core.weights import weight_of
+from ..core.unit.weights import weight_of
 from ..patching.patcher import Function, Patcher
 from .handles import Handle
 
@@ -62,7 +62,7 @@ def _spare_the_backups(original: Function) -> Function:
 @contextlib.contextmanager
 def keeping_assignments(unit: Any, even_if_converted: bool = False) -> Iterator[None]:
     """Within a summon. A weight that is cast or moved there is usually meant for export only."""
-    params = [getattr(weight.holder, weight.name, None) for weight in unit.weights()]
+    params = [getattr(weight.module, weight.name, None) for weight in unit.params.infos()]
     views = [
         (param, get_data(param))
         for param in params

@@ -46,7 +46,7 @@ def _accept_a_part(original: Function) -> Function:
 
     def _verify_state_dict(model_state_dict: Any, optim_state_dict: Any, info: Any) -> None:
         nested = [each for each in info.fsdp_modules[:1] if unit_of(each) and not each._is_root]
-        with unit_of(nested[0]).acting_as_root() if nested else contextlib.nullcontext():
+        with unit_of(nested[0]).nesting.acting_as_root() if nested else contextlib.nullcontext():
             original(model_state_dict, optim_state_dict, info)
 
     return _verify_state_dict

@@ -17,7 +17,8 @@ from torch.distributed.fsdp._flat_param import FlatParameter
 
 from ..core.registry import UNITS
 from ..core.tensors import get_data, set_data, shares_memory
-from ..core.unit import Memo, Unit, UnitCopy
+from ..core.unit import Unit
+from ..core.unit.full_params import Memo, UnitCopy
 from .handles import HOOK_STATE, Handle
 
 if TYPE_CHECKING:
@@ -42,7 +43,12 @@ class Fsdp1Copy(UnitCopy):
         *("_exec_order_data", "_free_event_queue", "_unshard_event", "_zero_scalar"),
         *("_default_stream", "_unshard_stream", "_pre_unshard_stream"),
         *("_post_backward_stream", "_all_reduce_stream"),
-        *("_parent_ref", "_late_root_ref"),  # on a torch with the patch series
+        *(
+            "_parent_ref",
+            "_late_root_ref",
+            "_late_root",
+            "_saved_prefix",
+        ),  # on a torch with the patch series
     )
 
     def __init__(self, unit: Fsdp1Unit, memo: Memo) -> None:
@@ -63,7 +69,7 @@ class Fsdp1Copy(UnitCopy):
         for param in (*(flat_param._params or ()), *(flat_param._shared_params or ())):
             memo.setdefault(id(param), nn.Parameter(shard.new_empty(0), param.requires_grad))
             memo[id(param)]._fsdp_flattened = True
-        for shown in self._unit.shown_weights():
+        for shown in self._unit.params.on_modules():
             if shown is not None:  # a view, whose place ``finish`` fills
                 memo.setdefault(id(shown), shard.new_empty(0))
 

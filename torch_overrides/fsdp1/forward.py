@@ -11,12 +11,13 @@ from torch.distributed.fsdp._common_utils import HandleTrainingState, TrainingSt
 
 from ..core.backward import hook_hidden_outputs, next_node_number
 from ..core.casting import CastOnRefusal
-from ..core.passes import ForwardPass, Role
+from ..core.passes import ForwardPass
 from ..core.streams import order_streams
 from ..core.tensors import in_backward, passing_on_writes, tensors_in
-from ..patching.patcher import Function, Patcher, lend, require
+from ..patching.patcher import Function, Patcher, require, temporarily
 from . import backward
-from .handles import handles_of, must_gather, reshards_after_forward
+from .handles import handles_of, needs_unshard, reshards_after_forward
+from .summon import forward_in_a_summon
 from .unit import UNIT, Fsdp1Unit
 
 
@@ -48,59 +49,73 @@ def _enter_anywhere(original: Function) -> Function:
     """Only a stock root casts its inputs and waits for the optimizer, so a part does neither."""
 
     def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        unit = self.__dict__[UNIT]
+        unit, handle = self.__dict__[UNIT], self._handle
+        is_summoned = self.training_state is TrainingState.SUMMON_FULL_PARAMS or (
+            handle is not None and handle._training_state is HandleTrainingState.SUMMON_FULL_PARAMS
+        )
         try:
-            if unit.tree.forward is not None:
+            if is_summoned:
+                output = forward_in_a_summon(self, lambda: _run(original, unit, args, kwargs))
+            elif unit.tree.running_pass is not None:  # the usual case, for all but the entry unit
                 output = original(self, *args, **kwargs)
             else:
-                output = (_recompute if in_backward() else _enter)(original, unit, args, kwargs)
+                output = _run(original, unit, args, kwargs)
         finally:
-            received, unit.received = unit.received, None
+            received, unit.forward.received = unit.forward.received, None
         if type(output) is not torch.Tensor or output._base is not None:
             hook_hidden_outputs(unit, output)
         if received is not None:
-            unit.check_call(unit, (args, kwargs), received, output)
+            unit.forward.check_arguments(unit, (args, kwargs), received, output)
         return output
 
     return forward
 
 
+def _run(original: Function, unit: Fsdp1Unit, args: Any, kwargs: Any) -> Any:
+    if unit.tree.running_pass is not None:
+        return original(unit.fsdp, *args, **kwargs)
+    return (_recompute if in_backward() else _enter)(original, unit, args, kwargs)
+
+
 def _enter(original: Function, unit: Fsdp1Unit, args: Any, kwargs: Any) -> Any:
     fsdp = unit.fsdp
-    unit.settle()
+    unit.backward.recover()
     _runtime_utils._lazy_init(fsdp, fsdp)
+    unit.nesting.update_torchs_lists()
     tree, units = unit.tree, unit.subtree()
     if tree.failed_backward is not None:
         tree.warn_of_failed_backward()
-    for each in () if unit.runs_in_part else [each for each in units if each.meeting_hook]:
-        each.meeting_hook.remove()
-        each.meeting_hook = None
-    if not unit.has_been_entry and not unit.runs_in_part:
-        unit.has_been_entry = True
-        if unit.role is Role.ROOT:
+    for each in (
+        () if unit.calls.runs_inner_module else [each for each in units if each.calls.meeting_hook]
+    ):
+        each.calls.meeting_hook.remove()
+        each.calls.meeting_hook = None
+    if not unit.forward.has_been_entry and not unit.calls.runs_inner_module:
+        unit.forward.has_been_entry = True
+        if unit.nesting.has_always_been_root:
             _restart_forward_order(fsdp._exec_order_data)
     for each in units:
-        if each.spent_dtypes:
-            each.spent_dtypes.clear()
+        if each.forward.entry_dtypes_after_backward:
+            each.forward.entry_dtypes_after_backward.clear()
     if fsdp._use_full_prec_in_eval:
         fsdp._needs_buffer_dtype_restore_check = True  # another entry may have upcast them
     # A real root that runs twice is left to torch, which gathers each unit once for both.
     if torch.is_grad_enabled() and (
-        unit.stands_in
-        or unit.runs_in_part
-        or any(each.role is not Role.ROOT for each in (unit, *tree.awaiting))
+        unit.nesting.is_stand_in
+        or unit.calls.runs_inner_module
+        or any(not each.nesting.has_always_been_root for each in (unit, *tree.awaiting))
     ):
-        tree.shared.update(each for each in units if each.is_armed())
+        tree.shared.update(each for each in units if each.backward.is_expected())
     _prefetch_earlier_entries_alike(unit)
     forward, backward_follows = ForwardPass(unit), torch.is_grad_enabled()
     try:
         forward.begin()
         given = args, kwargs
         if not fsdp._is_root:
-            unit.note_entry_dtypes((args, kwargs))
-            args, kwargs = unit.root_duties(args, kwargs)
-            if unit.containers_to_leave_alone([*args, *kwargs.values()]):
-                forward.lent.enter_context(CastOnRefusal(fsdp.mixed_precision.param_dtype))
+            unit.forward.note_entry_dtypes((args, kwargs))
+            args, kwargs = unit.forward.prepare_as_root(args, kwargs)
+            if unit.forward.containers_to_leave_alone([*args, *kwargs.values()]):
+                forward.cleanup.enter_context(CastOnRefusal(fsdp.mixed_precision.param_dtype))
         with passing_on_writes(given, (args, kwargs)):
             return original(fsdp, *args, **kwargs)
     except BaseException:
@@ -121,23 +136,23 @@ def _prefetch_earlier_entries_alike(entry: Fsdp1Unit) -> None:
     for earlier in entry.tree.awaiting:
         if earlier is not entry:
             for unit in earlier.subtree():
-                if unit.is_armed():
+                if unit.backward.is_expected():
                     unit.fsdp._handle._needs_pre_backward_unshard = True
 
 
 def _recompute(original: Function, unit: Fsdp1Unit, args: Any, kwargs: Any) -> Any:
     """Repeat a checkpointed forward, casting its inputs only if the first run did."""
     _runtime_utils._lazy_init(unit.fsdp, unit.fsdp)
-    dtypes = unit.entry_dtypes | unit.spent_dtypes
+    dtypes = unit.forward.entry_dtypes | unit.forward.entry_dtypes_after_backward
     if dtypes and tuple(tensor.dtype for tensor in tensors_in((args, kwargs))) in dtypes:
         # Over no units: their gradients and prefetches belong to the running backward.
-        args, kwargs = unit.root_duties(args, kwargs, over=[])
+        args, kwargs = unit.forward.prepare_as_root(args, kwargs, over=[])
     forward = ForwardPass(unit, is_recomputed=True)
     if unit.fsdp._is_root:
         in_use = HandleTrainingState.BACKWARD_PRE
         others = [each for each in unit.fsdp._all_handles if each._training_state is not in_use]
         why = "a root's forward would drop the gradients that this backward has gathered so far"
-        forward.lent.enter_context(lend(unit.fsdp, why=why, _all_handles=others))
+        forward.cleanup.enter_context(temporarily(unit.fsdp, why=why, _all_handles=others))
     try:
         return original(unit.fsdp, *args, **kwargs)
     finally:
@@ -149,16 +164,18 @@ def _keep_the_leaders_weights(original: Function) -> Function:
 
     def _post_forward_reshard(state: Any, handle: Any) -> None:
         unit = state.__dict__.get(UNIT)
-        forward = unit and unit.tree.forward
+        forward = unit and unit.tree.running_pass
         keeps = state._is_root
-        if forward is not None and unit.role is not Role.ROOT:
-            keeps = forward.entry is unit and not forward.is_recomputed and unit.role.leads
-        if unit is not None and unit.keeps_as_a_root and not in_backward():
+        if forward is not None and not unit.nesting.has_always_been_root:
+            keeps = (
+                forward.entry is unit and not forward.is_recomputed and not unit.nesting.is_adopted
+            )
+        if unit is not None and unit.forward.stays_unsharded and not in_backward():
             keeps = True
         if keeps == state._is_root:
             original(state, handle)
         else:
-            with lend(
+            with temporarily(
                 state, why="torch frees after forward unless it finds a root", _is_root=keeps
             ):
                 original(state, handle)
@@ -176,11 +193,11 @@ def _note_the_start(original: Function) -> Function:
         inputs = original(state, handle, *args)
         if (unit := state.__dict__.get(UNIT)) is None:
             return inputs
-        unit.backward.first_node, forward = next_node_number(), unit.tree.forward
+        unit.backward.first_node, forward = next_node_number(), unit.tree.running_pass
         if forward is not None and forward.entry is unit and handle and not forward.is_recomputed:
             backward.expect_backward_inside_forward(unit)
-        if unit.calls_to_check[torch.is_grad_enabled()] and not in_backward():
-            unit.received = inputs
+        if unit.forward.checks_left[torch.is_grad_enabled()] and not in_backward():
+            unit.forward.received = inputs
         return inputs
 
     return _pre_forward
@@ -200,7 +217,7 @@ def _drop_unused_prefetches(units: list[Fsdp1Unit]) -> None:
             handle._needs_pre_forward_unshard = False
             if handle._prefetched and handle._training_state is HandleTrainingState.IDLE:
                 compute = unit.fsdp._device_handle.current_stream()
-                order_streams(first=unit.gather_streams(), then=[compute])
+                order_streams(first=unit.forward.unshard_streams(), then=[compute])
                 unit.make_idle(free=reshards_after_forward(handle))
 
 
@@ -210,7 +227,7 @@ def _finish_interrupted(forward: ForwardPass, units: list[Fsdp1Unit]) -> None:
     for unit in reversed(units):
         fsdp = unit.fsdp
         if fsdp.training_state is TrainingState.FORWARD_BACKWARD:
-            reshards = frees and not must_gather(fsdp._handle)
+            reshards = frees and not needs_unshard(fsdp._handle)
             reshard = _runtime_utils._post_forward_reshard if reshards else None
             output = torch.empty(0, requires_grad=True)
             _runtime_utils._post_forward(fsdp, fsdp._handle, reshard, fsdp, None, output)

@@ -24,12 +24,12 @@ def storage_is_current(handle: Handle) -> bool:
     return handle._offload_params or flat_param.data_ptr() == shard.data_ptr()
 
 
-def is_gathered(handle: Handle) -> bool:
+def is_unsharded(handle: Handle) -> bool:
     buffer = handle.flat_param.__dict__.get("_full_param_padded")
     return buffer is not None and buffer.untyped_storage().size() > 0
 
 
-def must_gather(handle: Handle | None) -> bool:
+def needs_unshard(handle: Handle | None) -> bool:
     if handle is None or not handle.uses_sharded_strategy:
         return False
     return not storage_is_current(handle) or handle.needs_unshard()

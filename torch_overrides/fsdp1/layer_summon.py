@@ -11,8 +11,9 @@ from torch.distributed.fsdp import _unshard_param_utils
 
 from ..core.passes import WATCHERS
 from ..core.registry import UNITS
+from ..core.tracing import recorded
 from ..patching.patcher import Function, Patcher
-from .part_state import idle_owners_outside
+from .part_state import recover_owners_outside
 from .unit import units_in
 
 
@@ -33,10 +34,13 @@ def _summon_the_owners(original: Function) -> Function:
         for watcher in WATCHERS if recurse else ():
             watcher.refresh(list(units_in(module)), "summon_full_params of {}")
         with contextlib.ExitStack() as stack:
-            for owner, weights in idle_owners_outside(module):
-                if recurse or any(weight.holder is module for weight in weights):
-                    owner.meet_to_summon(f"summon_full_params({UNITS.path(module)})", "calls")
-                    stack.enter_context(owner.summoned(*args, **kwargs))
+            for owner, weights in recover_owners_outside(module):
+                if recurse or any(weight.module is module for weight in weights):
+                    owner.full_params.meet_to_summon(
+                        f"summon_full_params({UNITS.path(module)})", "calls"
+                    )
+                    stack.enter_context(recorded("all_gather_for_a_part", owner.path))
+                    stack.enter_context(owner.full_params.summoned(*args, **kwargs))
             stack.enter_context(original(module, recurse, *args, **kwargs))
             yield
 

@@ -20,13 +20,15 @@ from ..core.compile import is_compiling, traced
 from ..core.passes import WATCHERS
 from ..core.registry import UNITS
 from ..core.tensors import full_tensor, get_data, is_dtensor, is_sharded_tensor, shares_memory
-from ..core.unit import SavedValue, Weight
+from ..core.tracing import recorded
+from ..core.unit.full_params import SavedValue
+from ..core.unit.params import ParamInfo
 from ..patching.patcher import Function, Patcher, require
 from .buffer_dtypes import inherit_original_dtypes, original_dtypes
 from .handles import handles_of
 from .unit import Fsdp1Unit, units_in
 
-Owned = list[tuple[Fsdp1Unit, list[Weight]]]
+Owned = list[tuple[Fsdp1Unit, list[ParamInfo]]]
 
 
 class _Call(threading.local):
@@ -111,7 +113,7 @@ def _apply_to_whole_weights(original: Function) -> Function:
 
 @contextlib.contextmanager
 def outer_weights_gathered(part: nn.Module, writeback: bool, warn: bool = True) -> Iterator[Owned]:
-    owned = _gatherable(part, warn)
+    owned = _meet_to_summon_owners(part, warn)
     if WATCHERS and (units := [*units_in(part), *(owner for owner, _ in owned)]):
         is_local = any(
             each.fsdp._state_dict_type is StateDictType.LOCAL_STATE_DICT for each in units
@@ -122,7 +124,8 @@ def outer_weights_gathered(part: nn.Module, writeback: bool, warn: bool = True) 
     try:
         with contextlib.ExitStack() as stack:
             for owner, _ in owned:
-                stack.enter_context(owner.summoned(writeback))
+                stack.enter_context(recorded("all_gather_for_a_part", owner.path))
+                stack.enter_context(owner.full_params.summoned(writeback))
             yield owned
     except BaseException:
         # torch's hooks gather in one hook and release in another, which an error skips.
@@ -138,22 +141,27 @@ def _is_idle(handle: Any) -> bool:
     return handle._training_state is HandleTrainingState.IDLE
 
 
-def idle_owners_outside(part: nn.Module) -> Owned:
-    """The weights of an owner that is running or summoned are in place already."""
+def recover_owners_outside(part: nn.Module) -> Owned:
+    """Recover them from any failed backward, and return the idle ones.
+
+    The weights of an owner that is running or summoned are in place already.
+    """
     owned = [each for each in UNITS.owners_outside(part) if isinstance(each[0], Fsdp1Unit)]
     for owner, _ in owned:
-        owner.settle()
+        owner.backward.recover()
     return [each for each in owned if _is_idle(each[0].fsdp._handle)]
 
 
-def _gatherable(part: nn.Module, warn: bool) -> Owned:
+def _meet_to_summon_owners(part: nn.Module, warn: bool) -> Owned:
     """Return the owners that can be gathered without turning a local call into a collective."""
-    owned = idle_owners_outside(part)
-    if not owned or owned[0][0].is_saved_on_every_rank:
+    owned = recover_owners_outside(part)
+    if not owned or owned[0][0].full_params.are_saved_on_every_rank:
         return owned
     if any(each.uses_sharded_strategy and _is_idle(each) for each in handles_of(units_in(part))):
         for owner, _ in owned:
-            owner.meet_to_summon(f"Saving or loading {UNITS.path(part)}", "fsdp1_part_state")
+            owner.full_params.meet_to_summon(
+                f"Saving or loading {UNITS.path(part)}", "fsdp1_part_state"
+            )
         return owned
     for owner, weights in owned:
         if warn and owner.fsdp._handle.uses_sharded_strategy:
@@ -161,34 +169,34 @@ def _gatherable(part: nn.Module, warn: bool) -> Owned:
     return [each for each in owned if not each[0].fsdp._handle.uses_sharded_strategy]
 
 
-def _keys(part: nn.Module, weights: list[Weight]) -> list[str]:
+def _keys(part: nn.Module, weights: list[ParamInfo]) -> list[str]:
     return list(_by_key(part, weights))
 
 
-def _by_key(part: nn.Module, weights: list[Weight]) -> dict[str, Weight]:
+def _by_key(part: nn.Module, weights: list[ParamInfo]) -> dict[str, ParamInfo]:
     """Return those of ``weights`` that are in ``part``, by their keys in its state dict."""
     prefixes: dict[int, list[str]] = {}
     for path, module in part.named_modules(remove_duplicate=False):
         prefixes.setdefault(id(module), []).append(clean_tensor_name(f"{path}." if path else ""))
     return {
-        prefix + each.name: each for each in weights for prefix in prefixes.get(id(each.holder), ())
+        prefix + each.name: each for each in weights for prefix in prefixes.get(id(each.module), ())
     }
 
 
 def _announce_saved_values(
     state: dict[str, Any], prefix: str, part: nn.Module, outer: list[Fsdp1Unit]
 ) -> None:
-    units = [each for each in (*units_in(part), *outer) if each.on_state_dict]
+    units = [each for each in (*units_in(part), *outer) if each.full_params.on_state_dict]
     buffers = part.named_buffers() if units else ()
     buffer_keys = {id(buffer): prefix + clean_tensor_name(name) for name, buffer in buffers}
     for unit in units:
         fsdp: Any = unit.fsdp
-        if unit.is_switched_off or fsdp._state_dict_type is StateDictType.LOCAL_STATE_DICT:
+        if unit.full_params.are_plain or fsdp._state_dict_type is StateDictType.LOCAL_STATE_DICT:
             continue  # those values are the model's own tensors
         top: Any = part if unit in outer else fsdp
         sources: dict[str, Any] = {
-            prefix + key: unit.sharded_weights[weight.position]
-            for key, weight in _by_key(part, unit.weights()).items()
+            prefix + key: unit.params.weights[weight.position]
+            for key, weight in _by_key(part, unit.params.infos()).items()
         }
         for buffer in (each for module in UNITS.plain(top) for each in module.buffers(False)):
             key = buffer_keys.get(id(buffer), "")
@@ -204,15 +212,15 @@ def _announce_saved_values(
                 first = first_values.setdefault(id(source), value)
                 if is_whole and first is not value:  # a tied weight's keys share their memory
                     value = state[key] = get_data(first)
-                unit.on_state_dict(SavedValue(key, value, source, is_whole))  # type: ignore[misc]
+                unit.full_params.on_state_dict(SavedValue(key, value, source, is_whole))  # type: ignore[misc]
 
 
-def _warn_of_shards(part: nn.Module, weights: list[Weight]) -> None:
-    new = [weight for weight in weights if weight.holder not in _warned_holders]
+def _warn_of_shards(part: nn.Module, weights: list[ParamInfo]) -> None:
+    new = [weight for weight in weights if weight.module not in _warned_holders]
     if not new:
         return
-    _warned_holders.update((weight.holder, None) for weight in new)
-    names = [f"{UNITS.path(weight.holder)}.{weight.name}".partition(".")[2] for weight in new]
+    _warned_holders.update((weight.module, None) for weight in new)
+    names = [f"{UNITS.path(weight.module)}.{weight.name}".partition(".")[2] for weight in new]
     listed = ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
     name = UNITS.path(part).partition(".")[2]
     warnings.warn(

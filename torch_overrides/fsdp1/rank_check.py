@@ -14,32 +14,27 @@ from ..core.registry import UNITS
 from ..core.tensors import in_backward
 from ..patching.patcher import Function, Patcher
 from .unit import unit_of
+from .unshard import BEFORE_UNSHARD
 
 
 def install(patcher: Patcher) -> None:
     takes = ["state", "handle"]
-    patcher.wrap(_runtime_utils, "_unshard", _check_gather, takes=takes, rebind_in="torch.")
+    BEFORE_UNSHARD.append(_check_gather)
+    patcher.on_revert(BEFORE_UNSHARD.clear)
     for name in ("_reduce_grad", "_reduce_grad_no_shard"):
         patcher.wrap(_runtime_utils, name, _check_reduction, takes=takes)
 
 
-def _check_gather(original: Function) -> Function:
+def _check_gather(state: Any, handle: Any) -> None:
     """Ranks that gather different units hang, or mix their weights if the sizes are equal."""
-
-    def _unshard(state: Any, handle: Any, *args: Any, **kwargs: Any) -> None:
-        if handle and handle.needs_unshard() and (unit := _owner(state, handle)):
-            try:
-                rank_check.compare(
-                    unit, f"gathering {{}} {_purpose(handle)}", [handle.process_group]
-                )
-            except BaseException:
-                # A summon and a prefetch set this state first, and only reset it on success.
-                if unit.fsdp is not state or not unit.is_in_forward():
-                    handle._training_state = HandleTrainingState.IDLE
-                raise
-        original(state, handle, *args, **kwargs)
-
-    return _unshard
+    if handle and handle.needs_unshard() and (unit := _owner(state, handle)):
+        try:
+            rank_check.compare(unit, f"gathering {{}} {_purpose(handle)}", [handle.process_group])
+        except BaseException:
+            # A summon and a prefetch set this state first, and only reset it on success.
+            if unit.fsdp is not state or not unit.forward.is_running():
+                handle._training_state = HandleTrainingState.IDLE
+            raise
 
 
 def _owner(state: Any, handle: Any) -> Any:
@@ -61,7 +56,9 @@ def _check_reduction(original: Function) -> Function:
 
     def reduce(state: Any, handle: Any) -> None:
         if unit := unit_of(state):
-            rank_check.compare(unit, "reducing the gradients of {}", unit.layouts()[0].groups)
+            rank_check.compare(
+                unit, "reducing the gradients of {}", unit.params.data_parallel()[0].process_groups
+            )
         original(state, handle)
 
     return reduce

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -9,9 +11,10 @@ from torch import nn
 from torch.distributed.fsdp import _runtime_utils, _traversal_utils, _unshard_param_utils
 from torch.distributed.fsdp._common_utils import TrainingState
 
-from ..core.passes import Role, Tree
 from ..core.registry import UNITS
 from ..core.tensors import in_backward
+from ..core.tracing import recording_adoption
+from ..core.unit.tree import Tree
 from ..patching.patcher import Function, Patcher, require
 from . import root_only_calls, series
 from .handles import forget_order, handles_of, storage_is_current
@@ -31,11 +34,9 @@ def install(patcher: Patcher) -> None:
         uses=["_is_root", "_all_fsdp_states", "_share_state_and_init_handle_attrs"],
         rebind_in="torch.",
     )
-    patcher.wrap(
+    require(
         _runtime_utils,
         "_share_state_and_init_handle_attrs",
-        _adopt_inner_units,
-        takes=["root_state", "root_module"],
         uses=["_exec_order_data", "_unshard_stream", "init_flat_param_attributes"],
     )
     patcher.wrap(
@@ -63,11 +64,11 @@ def _initialise_by_structure(original: Function) -> Function:
             return original(state, root_module)
         if state._is_root is not None and "_unshard_stream" in state.__dict__:
             # Within a pass, the entry unit has checked the whole subtree.
-            if unit.tree.forward is None and not (unit.tree.in_backward and in_backward()):
-                unit.settle()
+            if unit.tree.running_pass is None and not (unit.tree.in_backward and in_backward()):
+                unit.backward.recover()
                 _catch_up(unit)
             return None
-        unit.take_role(unit.role, is_initialised=False)
+        unit.nesting.set_is_root(is_initialised=False)
         if state._exec_order_data.process_group is not None:
             _renew_exec_order(state)
         try:
@@ -79,32 +80,29 @@ def _initialise_by_structure(original: Function) -> Function:
     return _lazy_init
 
 
-def _adopt_inner_units(original: Function) -> Function:
-    """Stock torch asserts that no inner unit has been touched, and makes a nested leader a root."""
+@contextlib.contextmanager
+def adopting_inner_units(top: Fsdp1Unit, units: list[Fsdp1Unit]) -> Iterator[None]:
+    """Surround torch's sharing of state, which asserts that no inner unit has been touched.
 
-    # The work is here, not in _lazy_init, because other libraries hold the original of that.
-    def _share_state_and_init_handle_attrs(root_state: Any, root_module: nn.Module) -> None:
-        if (leader := unit_of(root_state)) is None:
-            return original(root_state, root_module)
-        units = list(filter(None, map(unit_of, root_state._all_fsdp_states)))
-        handles = handles_of(units)
-        if len(root_state._exec_order_data.all_handles) != len(handles):  # its init() appends
-            _renew_exec_order(root_state)
-            root_state._exec_order_data.init(root_state, root_module, root_state.process_group)
-        forget_order(handles)
-        for unit in units[1:]:
-            unit.take_role(Role.MEMBER)
-        try:
-            original(root_state, root_module)
-        except BaseException:
-            _mark_uninitialised(leader)
-            raise
-        alone = Role.ROOT if leader.role is Role.ROOT else Role.FORMER_LEADER
-        leader.take_role(Role.LEADER if _is_nested(leader) else alone)
-        for unit in units:
-            unit.checked_at, unit.listed_at = UNITS.epoch, -1
-
-    return _share_state_and_init_handle_attrs
+    This is not done in ``_lazy_init``, because other libraries hold the original of that.
+    """
+    fsdp, handles = top.fsdp, handles_of(units)
+    if len(fsdp._exec_order_data.all_handles) != len(handles):  # its init() appends
+        _renew_exec_order(fsdp)
+        fsdp._exec_order_data.init(fsdp, fsdp, fsdp.process_group)
+    forget_order(handles)
+    for unit in units[1:]:
+        with recording_adoption(unit, was_initialised=unit.fsdp._is_root is not None):
+            unit.nesting.mark_initialised(is_nested=True, is_adopted=True)
+    try:
+        yield
+    except BaseException:
+        _mark_uninitialised(top)
+        raise
+    top.nesting.mark_initialised(is_nested=_is_nested(top), is_adopted=False)
+    for unit in units:
+        unit.nesting.checked_at = UNITS.epoch
+        unit.forget_subtree()
 
 
 def _keep_storage(original: Function) -> Function:
@@ -132,13 +130,14 @@ def _summon_parts_too(original: Function) -> Function:
 
 
 def _is_nested(unit: Fsdp1Unit) -> bool:
-    return any(outer.takes_in(unit) for outer in unit.ancestors())
+    return any(outer.nesting.takes_in(unit) for outer in unit.ancestors())
 
 
 def _set_nested(unit: Fsdp1Unit, nested: bool) -> None:
     # Only on a change, because some libraries write _is_root by hand and expect it to stay.
-    if unit.role.is_nested != nested:
-        unit.take_role(unit.role.once(nested=nested), unit.fsdp._is_root is not None)
+    if unit.nesting.is_nested != nested:
+        unit.nesting.set_nested(nested)
+        unit.nesting.set_is_root(is_initialised=unit.fsdp._is_root is not None)
 
 
 def _demote_children(unit: Fsdp1Unit) -> None:
@@ -150,19 +149,20 @@ def _catch_up(unit: Fsdp1Unit) -> None:
     """Follow changes to the model since ``unit`` was initialised."""
     _set_nested(unit, _is_nested(unit))
     fsdp = unit.fsdp
-    if unit.checked_at == UNITS.epoch or fsdp.training_state is not TrainingState.IDLE:
+    if unit.nesting.checked_at == UNITS.epoch or fsdp.training_state is not TrainingState.IDLE:
         return
+    unit.nesting.update_torchs_lists()
     for handle in handles_of(unit.subtree()):
         is_outdated = hasattr(handle.flat_param, "_local_shard") and not storage_is_current(handle)
         # One that is parked on another device is renewed when it moves back.
         if is_outdated and (handle._offload_params or handle.flat_param.device == handle.device):
             handle.init_flat_param_attributes()
-    if not any(each.has_been_entry for each in (unit, *unit.ancestors())):
+    if not any(each.forward.has_been_entry for each in (unit, *unit.ancestors())):
         # As a first forward would, had no earlier touch cast them before a conversion.
-        with unit.acting_as_root():
+        with unit.nesting.acting_as_root():
             buffers, dtypes = _runtime_utils._get_buffers_and_dtypes_for_computation(fsdp, fsdp)
         _runtime_utils._cast_buffers_to_dtype_and_device(buffers, dtypes, fsdp.compute_device)
-    unit.checked_at = UNITS.epoch
+    unit.nesting.checked_at = UNITS.epoch
 
 
 def _renew_exec_order(fsdp: Any) -> None:
@@ -174,7 +174,7 @@ def _renew_exec_order(fsdp: Any) -> None:
 
 def _mark_uninitialised(top: Fsdp1Unit) -> None:
     for unit in filter(None, map(unit_of, _traversal_utils._get_fsdp_states(top.fsdp))):
-        unit.take_role(unit.role, is_initialised=False)
+        unit.nesting.set_is_root(is_initialised=False)
 
 
 def _take_over(unit: Fsdp1Unit) -> None:
@@ -183,19 +183,19 @@ def _take_over(unit: Fsdp1Unit) -> None:
         return
     states, order = unit.fsdp.__dict__.get("_all_fsdp_states"), unit.fsdp._exec_order_data
     if states is None or any(each._exec_order_data is not order for each in states):
-        unit.take_role(unit.role, is_initialised=False)
+        unit.nesting.set_is_root(is_initialised=False)
         return
     units = list(map(unit_of, states))
     Tree.adopting(units)
     for member in units[1:]:
-        member.role = Role.MEMBER
-    unit.has_been_entry = bool(order.handles_pre_forward_order)
+        member.nesting.mark_initialised(is_nested=True, is_adopted=True)
+    unit.forward.has_been_entry = bool(order.handles_pre_forward_order)
 
 
 def _hand_back() -> None:
     """Leave no initialised part without a root: stock torch would train it to wrong values."""
     for unit in UNITS.all(Fsdp1Unit):
         if unit.fsdp._is_root is False and not any(up.fsdp._is_root for up in unit.ancestors()):
-            unit.take_role(unit.role, is_initialised=False)
+            unit.nesting.set_is_root(is_initialised=False)
             _renew_exec_order(unit.fsdp)
             forget_order(handles_of([unit]))

@@ -24,19 +24,21 @@ def install(patcher: Patcher) -> None:
     patcher.wrap(FSDP, "clip_grad_norm_", _allow_until(_has_run), uses=["_is_root", "_all_handles"])
     # PyTorch's own test expects the refusal once check_is_root() has named the root.
     patcher.wrap(
-        FSDP, "register_comm_hook", _allow_until(lambda unit: _has_run(unit) or unit.was_named_root)
+        FSDP,
+        "register_comm_hook",
+        _allow_until(lambda unit: _has_run(unit) or unit.nesting.was_named_root),
     )
     patcher.wrap(FSDP, "check_is_root", _remember_the_answer)
     patcher.wrap(FSDP, "fsdp_modules", _list_a_parts_roots, takes=["module", "root_only"])
 
 
 def _has_run(unit: Fsdp1Unit) -> bool:
-    return unit.has_been_entry
+    return unit.forward.has_been_entry
 
 
 def _is_claimed(unit: Fsdp1Unit, claims: Claim) -> bool:
     # The stand-in behind make_root claims nothing: its units were roots that made these calls.
-    return any(claims(outer) and not outer.stands_in for outer in unit.ancestors())
+    return any(claims(outer) and not outer.nesting.is_stand_in for outer in unit.ancestors())
 
 
 def _rights(fsdp: Any, claims: Claim) -> contextlib.AbstractContextManager[None]:
@@ -46,12 +48,12 @@ def _rights(fsdp: Any, claims: Claim) -> contextlib.AbstractContextManager[None]
         _runtime_utils._lazy_init(fsdp, fsdp)
         if _is_claimed(unit_of(fsdp), claims):
             return contextlib.nullcontext()  # torch raises its usual error
-    return unit_of(fsdp).acting_as_root()
+    return unit_of(fsdp).nesting.acting_as_root()
 
 
 def _let_go_of_dropped_ancestors(unit: Fsdp1Unit) -> None:
     """A dropped root lives on in cycles and anchors, and ranks must agree on whether it is gone."""
-    anchors = [(outer.anchor, weakref.ref(outer)) for outer in unit.ancestors()]
+    anchors = [(outer.calls.unit_ref, weakref.ref(outer)) for outer in unit.ancestors()]
     for anchor, _ in anchors:
         anchor.unit = None
     gc.collect()
@@ -103,7 +105,7 @@ def _remember_the_answer(original: Function) -> Function:
 
     def check_is_root(self: Any) -> bool:
         is_root, unit = original(self), unit_of(self)
-        unit.was_named_root |= is_root and not unit.role.is_nested
+        unit.nesting.was_named_root |= is_root and not unit.nesting.is_nested
         return is_root
 
     return check_is_root

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -14,7 +14,8 @@ from torch.distributed.fsdp._common_utils import TrainingState
 from ..core.registry import UNITS
 from ..core.streams import order_streams
 from ..core.tensors import on_device, tensors_in
-from ..core.unit import Holder, StandIn
+from ..core.unit import Unit
+from ..core.unit.nesting import StandIn, StandInModule
 
 
 class _Root(FSDP):
@@ -29,7 +30,7 @@ class Fsdp1StandIn(StandIn):
     def __init__(self, model: nn.Module, top_units: list[Any]) -> None:
         tops = [unit.fsdp for unit in top_units]
         self._fsdp: Any = _Root(
-            Holder(),
+            StandInModule(),
             process_group=tops[0].process_group,
             device_id=tops[0].compute_device,
             use_orig_params=tops[0]._use_orig_params,
@@ -38,8 +39,8 @@ class Fsdp1StandIn(StandIn):
             cpu_offload=CPUOffload(any(top.cpu_offload.offload_params for top in tops)),
         )
         self._fsdp._use_full_prec_in_eval = tops[0]._use_full_prec_in_eval
-        self.unit = UNITS.of(self._fsdp)
-        self.unit.stands_in, self.unit.module.model = True, model
+        self.unit = cast("Unit", UNITS.of(self._fsdp))
+        self.unit.nesting.is_stand_in, self.unit.module.model = True, model
         UNITS.add(self.unit)
         # A torch with the patches of 0.1 keeps links of its own, made when the holder was empty.
         if link_nested_states := getattr(_runtime_utils, "_link_nested_states", None):
@@ -52,7 +53,7 @@ class Fsdp1StandIn(StandIn):
             outputs.append(forward())
             return tensors_in(outputs)  # FSDP1 would hand back a rebuilt copy of the output itself
 
-        self.unit.run_as_forward(show_tensors, [])
+        self.unit.calls.run_as_forward(show_tensors, [])
         return outputs[0]
 
     def initialise(self) -> None:
@@ -63,10 +64,12 @@ class Fsdp1StandIn(StandIn):
         self.initialise()
         unit: Any = UNITS.of(module)
         if module._use_full_prec_in_eval:  # the buffers change dtype with the mode as well
-            args, kwargs = unit.root_duties(args, kwargs)
+            args, kwargs = unit.forward.prepare_as_root(args, kwargs)
             return tuple(args), kwargs
         # The model's forward may just have written the unit's weights.
-        order_streams(first=[module._device_handle.current_stream()], then=unit.gather_streams())
+        order_streams(
+            first=[module._device_handle.current_stream()], then=unit.forward.unshard_streams()
+        )
         args, kwargs = on_device(args, kwargs, module.compute_device)
         return _runtime_utils._root_cast_forward_input(module, module, args, kwargs)
 

@@ -14,9 +14,10 @@ from torch.distributed.fsdp._flat_param import FlatParamHandle
 from ..core import originals
 from ..core.compile import keep_wrappers_out_of_graphs
 from ..core.meeting import number_unit
-from ..core.passes import pause_watching, resume_watching
+from ..core.passes import is_between_passes, pause_watching, resume_watching
 from ..core.registry import UNITS, existing_instances
-from ..patching.patcher import Function, Patcher, lend
+from ..patching.patcher import Function, Patcher, temporarily
+from . import unshard
 from .assignment import keeping_assignments
 from .unit import UNIT, Fsdp1Unit
 
@@ -39,6 +40,7 @@ def install(patcher: Patcher) -> None:
         takes=["module", "state", "writeback"],
         rebind_in="torch.",
     )
+    unshard.install(patcher)
     patcher.on_revert(_forget_units)
     _add(*(fsdp for fsdp in existing_instances(FSDP) if "_state_dict_type" in vars(fsdp)))
 
@@ -102,15 +104,17 @@ def _announce_summon(original: Function) -> Function:
         module: Any, state: Any, writeback: bool, *args: Any, **kwargs: Any
     ) -> Iterator[None]:
         unit = state.__dict__.get(UNIT)
-        is_first = unit is not None and unit.is_idle() and not unit.is_gathered_on_request
+        is_first = unit is not None and unit.is_idle() and not unit.unsharded.is_on_request
         with contextlib.ExitStack() as stack:
             if is_first:
-                if unit.is_between_passes():
+                if is_between_passes(unit):
                     stack.callback(resume_watching, [unit])
                 pause_watching([unit], refresh_for="a summon of {}")
-                if unit.watch is not None:
-                    unit.watch.end()  # what is edited inside, torch writes back
-                stack.enter_context(lend(unit, why="it is summoned", is_gathered_on_request=True))
+                if unit.unsharded.watch is not None:
+                    unit.unsharded.watch.end()  # what is edited inside, torch writes back
+                stack.enter_context(
+                    temporarily(unit.unsharded, why="it is summoned", is_on_request=True)
+                )
             stack.enter_context(original(module, state, writeback, *args, **kwargs))
             if is_first and writeback:
                 stack.enter_context(keeping_assignments(unit))

@@ -2,41 +2,50 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import _runtime_utils
-from torch.distributed.fsdp._common_utils import HandleTrainingState, TrainingState
+from torch.distributed.fsdp._common_utils import HandleTrainingState
 
-from ..patching.patcher import Function, Patcher, lend
+from ..patching.activation import ACTIVATION
+from ..patching.patcher import Function, Patcher, temporarily
+from .unit import unit_of
 
 
 def install(patcher: Patcher) -> None:
-    patcher.wrap(FSDP, "forward", _stay_summoned)
+    # Otherwise the wrapper in forward.py calls ``forward_in_a_summon``.
+    if not ACTIVATION.is_active("fsdp1_entry"):
+        patcher.wrap(FSDP, "forward", _stay_summoned)
 
 
 def _stay_summoned(original: Function) -> Function:
-    """Stock torch reshards after the forward, then writes the shard back as if it were whole."""
+    """For a torch with the patches of 0.1, whose ``forward`` we do not wrap otherwise."""
 
     def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        state, handle = self.training_state, self._handle
-        is_summoned = state is TrainingState.SUMMON_FULL_PARAMS or (
-            handle is not None and handle._training_state is HandleTrainingState.SUMMON_FULL_PARAMS
-        )
-        if not is_summoned or torch.is_grad_enabled():
-            return original(self, *args, **kwargs)
-        _runtime_utils._lazy_init(self, self)  # a layer's summon has not, and it needs the handle
-        try:
-            if handle and handle._uses_param_mixed_precision:
-                return _in_low_precision(self, lambda: original(self, *args, **kwargs))
-            with lend(self, why="with no handle, torch neither gathers nor frees", _handle=None):
-                return original(self, *args, **kwargs)
-        finally:
-            self.training_state = state
+        call = functools.partial(original, self, *args, **kwargs)
+        is_summoned = unit_of(self).full_params.are_summoned()
+        return forward_in_a_summon(self, call) if is_summoned else call()
 
     return forward
+
+
+def forward_in_a_summon(fsdp: Any, forward: Callable[[], Any]) -> Any:
+    """Stock torch reshards after the forward, then writes the shard back as if it were whole."""
+    if torch.is_grad_enabled() or not ACTIVATION.is_active("fsdp1_summon"):
+        return forward()
+    state, handle = fsdp.training_state, fsdp._handle
+    _runtime_utils._lazy_init(fsdp, fsdp)  # a layer's summon has not, and it needs the handle
+    try:
+        if handle and handle._uses_param_mixed_precision:
+            return _in_low_precision(fsdp, forward)
+        with temporarily(fsdp, why="with no handle, torch neither gathers nor frees", _handle=None):
+            return forward()
+    finally:
+        fsdp.training_state = state
 
 
 def _in_low_precision(fsdp: Any, forward: Callable[[], Any]) -> Any:

@@ -7,8 +7,8 @@ from torch.distributed.fsdp._common_utils import HandleTrainingState
 
 from ..core.tensors import get_data, set_data, version_of
 from ..core.unit import Unit
-from ..core.weights import ShardedWeight
-from .handles import Handle, is_gathered
+from ..core.unit.weights import ShardedWeight
+from .handles import Handle, is_unsharded
 
 
 class Fsdp1Weight(ShardedWeight):
@@ -50,15 +50,15 @@ class Fsdp1Weight(ShardedWeight):
         is_kept = strides is not None and not self._flat_param._contiguities[self._position]
         return strides[self._position] if strides and is_kept else ()
 
-    def piece(self) -> torch.Tensor:
+    def local_shard(self) -> torch.Tensor:
         start, _, length = self._bounds()
         # Until the unit initialises, the flat parameter is its shard.
         shard = getattr(self._flat_param, "_local_shard", self._flat_param)
         return get_data(shard).narrow(0, start, length)
 
-    def piece_in_copy(self) -> torch.Tensor | None:
+    def local_shard_in_unsharded(self) -> torch.Tensor | None:
         _, start, length = self._bounds()
-        if self.is_freed():
+        if self.is_resharded():
             return None
         return self._flat_param._full_param_padded.data.narrow(0, self._offset + start, length)
 
@@ -71,15 +71,15 @@ class Fsdp1Weight(ShardedWeight):
 
     @torch.no_grad()
     def load(self, whole: torch.Tensor) -> None:
-        self.piece().copy_(self.cut(whole))
+        self.local_shard().copy_(self.cut(whole))
         if self._handle._training_state is HandleTrainingState.SUMMON_FULL_PARAMS:
             info = self._flat_param._param_infos[self._position]
             getattr(info.module, info.param_name).copy_(whole)  # torch will write that back
 
-    def is_freed(self) -> bool:
-        return not is_gathered(self._handle)
+    def is_resharded(self) -> bool:
+        return not is_unsharded(self._handle)
 
-    def copy_version(self) -> int:
+    def unsharded_version(self) -> int:
         # Views share their flat parameter's counter, unless that counts the optimizer's steps.
         version = version_of(self._flat_param) - self._first_version
         return version if self._handle._use_orig_params else 0
@@ -100,7 +100,7 @@ class Fsdp1Weight(ShardedWeight):
         # Torch copies it into the flat parameter when it next gathers.
         set_data(self.parameter, self.cut(value) if value.shape == self.shape else value)
 
-    def assign_copy(self, copy: torch.Tensor, value: torch.Tensor) -> None:
+    def assign_unsharded(self, copy: torch.Tensor, value: torch.Tensor) -> None:
         # The next forward makes new views of the gathered flat parameter, so it goes there.
         in_flat = self._flat_param._full_param_padded.data.narrow(0, self._offset, value.numel())
         strides = self._strides()

@@ -7,11 +7,20 @@ from typing import Any
 from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 
 from ..core.backward import GRAD_CALL
-from ..core.passes import Role, pause_watching, resume_watching
+from ..core.passes import pause_watching, resume_watching
 from ..core.streams import order_streams
 from ..patching.patcher import Function, Patcher
-from .groups import IDLE, POST_BACKWARD, PRE_BACKWARD, Group, State, gather_streams, groups_of
-from .unit import UNIT, Fsdp2Unit
+from .param_groups import (
+    IDLE,
+    POST_BACKWARD,
+    PRE_BACKWARD,
+    UNIT,
+    Group,
+    State,
+    param_groups_of,
+    unshard_streams,
+)
+from .unit import Fsdp2Unit
 
 
 def install(patcher: Patcher) -> None:
@@ -36,9 +45,9 @@ def _announce_the_backward(original: Function) -> Function:
         if GRAD_CALL.reached is not None and self._training_state is PRE_BACKWARD:
             unit = self.__dict__[UNIT]
             # A layer of an enclosing unit may have been called, with the weights that it kept.
-            kept = [outer for outer in unit.ancestors() if not outer.must_gather()]
+            kept = [outer for outer in unit.ancestors() if not outer.unsharded.needs_unshard()]
             GRAD_CALL.reached.update(dict.fromkeys([*reversed(kept), unit]))
-            if unit.tree.forward is not None:
+            if unit.tree.running_pass is not None:
                 return  # torch's callback would reshard the units whose forward is still running
         if not self._state_ctx.post_backward_final_callback_queued:
             try:
@@ -62,7 +71,7 @@ def _finalise_every_unit(original: Function) -> Function:
             each.backward.stop_keeping()
         if not getattr(context, "manual_backward_finalization", False):
             _reduce_left_behind(units[0])
-        groups = groups_of(*context.all_states)
+        groups = param_groups_of(*context.all_states)
         _mark_what_is_left_to_reduce(groups)
         if not all(group.reduce_grads for group in groups):
             unit.tree.unsynced.update(dict.fromkeys(filter(_has_accumulated, units)))
@@ -70,16 +79,16 @@ def _finalise_every_unit(original: Function) -> Function:
         original(self)
         if unused_prefetches:  # torch has freed them, and the next gather may reuse the memory
             compute = self._device_handle.current_stream()
-            order_streams(first=[compute], then=gather_streams(self._comm_ctx))
+            order_streams(first=[compute], then=unshard_streams(self._comm_ctx))
         for group in groups if unit.tree.unsynced else ():
             _prepare_for_mixed_dtypes(group)
-        if unit.tree.forward is not None and context.iter_forward_root is None:
-            unit.tree.forward.end(backward_follows=True)
+        if unit.tree.running_pass is not None and context.iter_forward_root is None:
+            unit.tree.running_pass.end(backward_follows=True)
         unit.tree.awaiting.clear()
         resume_watching(units)
         for each in units:
-            while each.weight_hooks:
-                each.weight_hooks.pop().remove()
+            while each.calls.weight_hooks:
+                each.calls.weight_hooks.pop().remove()
 
     return _root_post_backward_final_callback
 
@@ -87,8 +96,8 @@ def _finalise_every_unit(original: Function) -> Function:
 def _has_accumulated(unit: Fsdp2Unit) -> bool:
     """A call of one of its layers leaves a kept unit idle, and hooks on its weights."""
     return any(
-        not group.reduce_grads and (group._training_state is not IDLE or unit.weight_hooks)
-        for group in groups_of(unit.state)
+        not group.reduce_grads and (group._training_state is not IDLE or unit.calls.weight_hooks)
+        for group in param_groups_of(unit.state)
     )
 
 
@@ -122,12 +131,13 @@ def _prepare_for_mixed_dtypes(group: Group) -> None:
 def _reduce_left_behind(leader: Fsdp2Unit) -> None:
     """Reduce what parts of the model accumulated that this backward did not reach."""
     trees = [leader.tree]
-    if leader.role is Role.LEADER:  # other parts of the model may have been initialised apart
+    # Other parts of the model may have been initialised apart.
+    if leader.nesting.is_nested and not leader.nesting.is_adopted:
         top = (leader, *leader.ancestors())[-1]
         trees = list(dict.fromkeys(unit.tree for unit in top.subtree()))
     for tree in trees:
         for unit in list(tree.unsynced):
-            groups = groups_of(unit.state)
+            groups = param_groups_of(unit.state)
             if not all(group.reduce_grads for group in groups):
                 continue
             if tree is not leader.tree:

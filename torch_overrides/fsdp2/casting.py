@@ -8,7 +8,7 @@ from torch import nn
 
 from ..core.casting import CastOnRefusal
 from ..core.tensors import tensors_in
-from ..core.unit import Work
+from ..core.unit.calls import Body
 
 _STRICT_LAYERS = (
     nn.Linear,
@@ -32,7 +32,7 @@ def has_torchs_forward(module: nn.Module) -> bool:
     return isinstance(module, nn.RNNBase) or type(module).forward.__module__.startswith("torch.nn.")
 
 
-def casting_only_where_torch_refuses(work: Work, policy: Any) -> Work:
+def casting_only_where_torch_refuses(work: Body, policy: Any) -> Body:
     def careful_work(tensors: list[Any]) -> Any:
         floats = [each for each in tensors_in(tensors) if each.is_floating_point()]
         if all(each.dtype == policy.param_dtype for each in floats):

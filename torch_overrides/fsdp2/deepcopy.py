@@ -16,9 +16,10 @@ from torch.distributed.fsdp._fully_shard._fully_shard import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from ..core.registry import UNITS
-from ..core.unit import Memo, Unit, UnitCopy
+from ..core.unit import Unit
+from ..core.unit.full_params import Memo, UnitCopy
 from ..patching.patcher import Patcher
-from .groups import Group, State, groups_of, init_state
+from .param_groups import Group, State, init_state, param_groups_of
 from .weights import Fsdp2Weight
 
 if TYPE_CHECKING:
@@ -57,7 +58,7 @@ class Fsdp2Copy(UnitCopy):
     def __init__(self, unit: Fsdp2Unit, memo: Memo) -> None:
         self._unit, self._memo = unit, memo
         self._state: State = memo.setdefault(id(unit.state), type(unit.state)())
-        for weight, gathered in zip(unit.sharded_weights, unit.shown_copies()):
+        for weight, gathered in zip(unit.params.weights, unit.unsharded.params()):
             shard = weight.parameter
             if id(shard) not in memo:  # else an optimizer was copied first
                 piece = shard._local_tensor.detach().clone()
@@ -77,7 +78,7 @@ class Fsdp2Copy(UnitCopy):
             new._auto_reshard_after_forward = old._auto_reshard_after_forward
         unit: Any = UNITS.of(modules[0])
         unit.number = number
-        for group in groups_of(old):
+        for group in param_groups_of(old):
             if "_fsdp_param_groups" in vars(new):
                 new._fsdp_param_groups.append(self._copy_group(group, unit))
             else:
@@ -85,7 +86,7 @@ class Fsdp2Copy(UnitCopy):
         return unit
 
     def _copy_group(self, old: Group, unit: Fsdp2Unit) -> Group:
-        weights = [each for each in self._unit.sharded_weights if each.param in old.fsdp_params]
+        weights = [each for each in self._unit.params.weights if each.param in old.fsdp_params]
         blanks = [self._put_blank(weight) for weight in weights]
         placements = {id(blank): each.param.fsdp_placement for blank, each in zip(blanks, weights)}
         as_sharded = old.fsdp_params[0].post_forward_mesh_info
@@ -99,12 +100,16 @@ class Fsdp2Copy(UnitCopy):
             unit.state._mp_policy,
             old.offload_policy,
         )
-        for weight, copied in zip(weights, unit.sharded_weights[-len(weights) :]):
+        for weight, copied in zip(weights, unit.params.weights[-len(weights) :]):
             copied.param.mp_policy = weight.param.mp_policy
             copied.replace_shard(self._memo[id(weight.parameter)])
         vars(new).update((name, vars(old)[name]) for name in vars(new) if _is_setting(name))
         is_automatic = getattr(self._unit.state, "_auto_reshard_after_forward", True)
-        if is_automatic and self._unit.role.leads and self._unit.state._is_root is not None:
+        if (
+            is_automatic
+            and not self._unit.nesting.is_adopted
+            and self._unit.state._is_root is not None
+        ):
             new.post_forward_mesh_info = as_sharded  # staying gathered was a root's default
         return new
 

@@ -12,13 +12,13 @@ from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 
 from ..core.backward import hook_hidden_outputs, next_node_number
-from ..core.passes import ForwardPass, Role
+from ..core.passes import ForwardPass
 from ..core.registry import UNITS
 from ..core.tensors import expects_backward, in_backward, tensors_in
-from ..patching.patcher import Function, Patcher, lend, require
+from ..patching.patcher import Function, Patcher, require, temporarily
 from . import backward, root
-from .groups import FORWARD, PRE_BACKWARD, Group, State, groups_of
-from .unit import UNIT, Fsdp2Unit
+from .param_groups import FORWARD, PRE_BACKWARD, UNIT, Group, State, param_groups_of
+from .unit import Fsdp2Unit
 
 
 def install(patcher: Patcher) -> None:
@@ -65,23 +65,25 @@ def _begin_the_pass(original: Function) -> Function:
 
 
 def _begin(entry: Fsdp2Unit) -> None:
-    if entry.tree.forward is not None:  # a grouped unit was left open
-        entry.tree.forward.end(backward_follows=True)
+    if entry.tree.running_pass is not None:  # a grouped unit was left open
+        entry.tree.running_pass.end(backward_follows=True)
     forward = ForwardPass(entry, is_recomputed=in_backward())
     forward.begin()
     for unit in entry.subtree() if torch.is_inference_mode_enabled() else ():
-        unit.keep_buffers_writable()
+        unit.unsharded.keep_buffers_writable()
     if len(entry.modules) > 1:
         # torch then adds no hook to the inputs, and reduces once for all such calls.
-        for group in groups_of(entry.state):
+        for group in param_groups_of(entry.state):
             group._training_state = FORWARD
-    if entry.role is Role.ROOT or forward.is_recomputed:
+    if entry.nesting.has_always_been_root or forward.is_recomputed:
         return
     states = dict.fromkeys(unit.state for unit in entry.subtree())
     for state in (each for each in states if each._states_to_forward_prefetch):
         inside = [each for each in state._states_to_forward_prefetch if each in states]
         why = "a unit outside the part may never run"
-        forward.lent.enter_context(lend(state, why=why, _states_to_forward_prefetch=inside))
+        forward.cleanup.enter_context(
+            temporarily(state, why=why, _states_to_forward_prefetch=inside)
+        )
 
 
 def _end_the_pass(original: Function) -> Function:
@@ -89,7 +91,7 @@ def _end_the_pass(original: Function) -> Function:
 
     def _register_pre_backward_hook(self: State, output: Any) -> Any:
         if self._state_ctx.iter_forward_root is self:
-            forward = self.__dict__[UNIT].tree.forward
+            forward = self.__dict__[UNIT].tree.running_pass
             if forward is not None:
                 forward.end(expects_backward(output))
         output = original(self, output)
@@ -127,8 +129,8 @@ def _prepare_recomputation(unit: Fsdp2Unit, _module: nn.Module, args: Any, kwarg
     """Older releases leave a recomputed unit's inputs uncast, and may leave its weights freed."""
     if unit.state._training_state is not PRE_BACKWARD:
         return None
-    unit.gather()
-    return unit.cast_inputs((args, kwargs))
+    unit.unsharded.unshard()
+    return unit.forward.cast_inputs((args, kwargs))
 
 
 def _complete_lone_member(unit: Fsdp2Unit, module: nn.Module, args: Any, output: Any) -> Any:
@@ -137,11 +139,11 @@ def _complete_lone_member(unit: Fsdp2Unit, module: nn.Module, args: Any, output:
     if state._training_state is not FORWARD or in_backward():
         return None
     if state._is_root is None:  # its initialisation raised
-        unit.after_forward()
+        unit.forward.after()
     if state._state_ctx.iter_forward_root is not state or _is_chunked_loss(unit, args):
         return None
     state._modules_to_run_forward.clear()
-    with unit.staying_gathered("as on stock, for a head that is called in chunks"):
+    with unit.unsharded.not_resharding("as on stock, for a head that is called in chunks"):
         return state._post_forward(module, args, output)
 
 

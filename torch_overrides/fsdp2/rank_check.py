@@ -43,7 +43,7 @@ def _check_reduction(original: Function) -> Function:
             given["all_reduce_grads"] and given["all_reduce_group"],
         ]
         if (unit := UNITS.around(fsdp_params[0]._module_info.module)) is not None:
-            shards = [id(param) for param in unit.parameters()]
+            shards = [id(param) for param in unit.params.sharded()]
             which = [shards.index(id(param.sharded_param)) for param in fsdp_params]
             some = f" (parameters {which} only)" * (len(which) < len(shards))
             rank_check.compare(unit, f"reducing the gradients of {{}}{some}", filter(None, groups))

@@ -9,11 +9,12 @@ from torch import nn
 from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 from torch.distributed.fsdp._fully_shard._fully_shard import FSDPModule
 
-from ..core.passes import Role, Tree
 from ..core.registry import UNITS
-from ..patching.patcher import Function, Patcher, lend
-from .groups import Group, State, groups_of, wait_for_reductions
-from .unit import UNIT, Fsdp2Unit
+from ..core.tracing import recording_adoption
+from ..core.unit.tree import Tree
+from ..patching.patcher import Function, Patcher, temporarily
+from .param_groups import UNIT, Group, State, param_groups_of, wait_for_reductions
+from .unit import Fsdp2Unit
 
 
 def install(patcher: Patcher) -> None:
@@ -51,26 +52,27 @@ def _initialise_by_structure(original: Function) -> Function:
 
 
 def _is_nested(unit: Fsdp2Unit) -> bool:
-    return any(outer.can_lead(unit) for outer in unit.ancestors())
+    return any(outer.nesting.can_adopt(unit) for outer in unit.ancestors())
 
 
 def _initialise(leader: Fsdp2Unit, stock_lazy_init: Function) -> None:
-    units = [unit for unit in leader.subtree() if leader.can_lead(unit)]
+    units = [unit for unit in leader.subtree() if leader.nesting.can_adopt(unit)]
     before = [
         (unit, unit.state._is_root, unit.state._state_ctx, unit.state._comm_ctx) for unit in units
     ]
     for unit in units:
         if unit.state._is_root is not None:
-            _prepare_for_adoption(unit)
+            with recording_adoption(unit, was_initialised=True):
+                _prepare_for_adoption(unit)
     needs_parent = len(leader.modules) > 1 and _is_nested(leader)
     try:
         stock_lazy_init(_common_parent(leader.state) if needs_parent else leader.state)
     except BaseException:
         leader.state._state_ctx.all_states.clear()
         for unit, is_root, context, comm in before:
-            unit.take_role(unit.role, is_initialised=is_root is not None)
+            unit.nesting.set_is_root(is_initialised=is_root is not None)
             unit.state._state_ctx, unit.state._comm_ctx = context, comm
-            for group in groups_of(unit.state):
+            for group in param_groups_of(unit.state):
                 group.comm_ctx = comm
         raise
     _assign_roles(leader, units[1:])
@@ -78,24 +80,25 @@ def _initialise(leader: Fsdp2Unit, stock_lazy_init: Function) -> None:
 
 def _assign_roles(leader: Fsdp2Unit, members: list[Fsdp2Unit]) -> None:
     Tree.adopting([leader, *members])
-    leader.take_role(Role.LEADER if _is_nested(leader) else Role.ROOT)
+    leader.nesting.has_always_been_root = True  # unless it is nested now
+    leader.nesting.mark_initialised(is_nested=_is_nested(leader), is_adopted=False)
     for member in members:
-        member.take_role(Role.MEMBER)
-        for group in groups_of(member.state) if member.keeps_as_a_root else ():
+        member.nesting.mark_initialised(is_nested=True, is_adopted=True)
+        for group in param_groups_of(member.state) if member.forward.stays_unsharded else ():
             group.post_forward_mesh_info = None
 
 
 def _prepare_for_adoption(unit: Fsdp2Unit) -> None:
-    unit.settle()
-    if unit.role.leads:
+    unit.backward.recover()
+    if not unit.nesting.is_adopted:
         wait_for_reductions(unit.state)  # its streams are about to be dropped
-    for group in groups_of(unit.state):
-        if unit.role.leads and getattr(unit.state, "_auto_reshard_after_forward", True):
+    for group in param_groups_of(unit.state):
+        if not unit.nesting.is_adopted and getattr(unit.state, "_auto_reshard_after_forward", True):
             # Take back a root's default of staying gathered between forward and backward.
             group.post_forward_mesh_info = group.fsdp_params[0].post_forward_mesh_info
         group._module_fqn = None
         group._post_forward_indices.clear()
-    unit.take_role(unit.role, is_initialised=False)
+    unit.nesting.set_is_root(is_initialised=False)
 
 
 def _common_parent(grouped: State) -> State:
@@ -109,8 +112,8 @@ def _common_parent(grouped: State) -> State:
 
 def _demote_children(unit: Fsdp2Unit) -> None:
     for child in (UNITS.of(module) for top in unit.modules for _, module in UNITS.region(top)):
-        if isinstance(child, Fsdp2Unit) and child.state._is_root and unit.can_lead(child):
-            child.take_role(Role.LEADER)
+        if isinstance(child, Fsdp2Unit) and child.state._is_root and unit.nesting.can_adopt(child):
+            child.nesting.mark_initialised(is_nested=True, is_adopted=False)
 
 
 def _allow_on_a_leader(original: Function) -> Function:
@@ -118,9 +121,12 @@ def _allow_on_a_leader(original: Function) -> Function:
 
     def root_only_call(self: Any, *args: Any, **kwargs: Any) -> Any:
         state = self if isinstance(self, FSDPState) else self._get_fsdp_state()
-        if state.__dict__[UNIT].role is not Role.LEADER:
+        nesting = state.__dict__[UNIT].nesting
+        if nesting.is_adopted or not nesting.is_nested:
             return original(self, *args, **kwargs)
-        with lend(state, why="torch refuses this call unless it finds a root", _is_root=True):
+        with temporarily(
+            state, why="torch refuses this call unless it finds a root", _is_root=True
+        ):
             return original(self, *args, **kwargs)
 
     return root_only_call
@@ -132,7 +138,7 @@ def _follow_conversion(original: Function) -> Function:
     def _apply(self: Any, *args: Any, **kwargs: Any) -> Any:
         result = original(self, *args, **kwargs)
         UNITS.epoch += 1
-        for group in groups_of(self._get_fsdp_state()):
+        for group in param_groups_of(self._get_fsdp_state()):
             drop_buffers_of_old_dtype(group)
         return result
 

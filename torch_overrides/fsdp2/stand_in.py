@@ -3,26 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
 
 from ..core.registry import UNITS
 from ..core.streams import order_streams
 from ..core.tensors import on_device
-from ..core.unit import Holder, StandIn
-from .groups import State, gather_streams, init_state
+from ..core.unit import Unit
+from ..core.unit.nesting import StandIn, StandInModule
+from .param_groups import State, init_state, unshard_streams
 
 
 class Fsdp2StandIn(StandIn):
     def __init__(self, model: nn.Module, like: State) -> None:
-        holder, self._state = Holder(), type(like)()
+        holder, self._state = StandInModule(), type(like)()
         holder.model = model
         init_state(self._state, (holder,), like, type(like._mp_policy)())
-        self.unit = UNITS.of(holder)
+        self.unit = cast("Unit", UNITS.of(holder))
 
     def run(self, forward: Callable[[], Any]) -> Any:
-        return self.unit.run_as_forward(lambda _: forward(), [])
+        return self.unit.calls.run_as_forward(lambda _: forward(), [])
 
     def initialise(self) -> None:
         self._state._lazy_init()
@@ -32,7 +33,7 @@ class Fsdp2StandIn(StandIn):
         state = module._get_fsdp_state()
         # The model's forward may just have written the unit's weights.
         order_streams(
-            first=[state._device_handle.current_stream()], then=gather_streams(state._comm_ctx)
+            first=[state._device_handle.current_stream()], then=unshard_streams(state._comm_ctx)
         )
         return None if state._device.type == "cpu" else on_device(args, kwargs, state._device)
 

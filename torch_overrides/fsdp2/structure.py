@@ -13,13 +13,13 @@ from torch.distributed.fsdp._fully_shard._fully_shard import FSDPModule
 from ..core import originals
 from ..core.compile import keep_wrappers_out_of_graphs
 from ..core.meeting import number_unit
-from ..core.passes import pause_watching, resume_watching
+from ..core.passes import is_between_passes, pause_watching, resume_watching
 from ..core.registry import UNITS, existing_instances
-from ..core.unit import Holder
-from ..core.weights import weight_of
+from ..core.unit.nesting import StandInModule
+from ..core.unit.weights import weight_of
 from ..patching.patcher import Function, Patcher, require
-from .groups import Group, State, groups_of
-from .unit import UNIT, Fsdp2Unit
+from .param_groups import UNIT, Group, State, param_groups_of
+from .unit import Fsdp2Unit
 
 
 def install(patcher: Patcher) -> None:
@@ -41,12 +41,12 @@ def _add(*units: Fsdp2Unit) -> None:
         for module in unit.modules:
             unit.hooks.append(
                 module.register_forward_pre_hook(
-                    unit.before_forward, prepend=True, with_kwargs=True
+                    unit.forward.before, prepend=True, with_kwargs=True
                 )
             )
         if len(unit.modules) == 1:  # a group may be left open on purpose
             unit.hooks.append(
-                module.register_forward_hook(unit.after_forward, with_kwargs=True, always_call=True)
+                module.register_forward_hook(unit.forward.after, with_kwargs=True, always_call=True)
             )
     UNITS.add(*units)
 
@@ -54,10 +54,10 @@ def _add(*units: Fsdp2Unit) -> None:
 def _forget_units() -> None:
     for unit in UNITS.all(Fsdp2Unit):
         UNITS.remove(unit)
-        for holder in (unit.state, *groups_of(unit.state)):
+        for holder in (unit.state, *param_groups_of(unit.state)):
             holder.__dict__.pop(UNIT, None)
-        unit.stop_announcing_frees()
-        for hook in (*unit.hooks, *unit.weight_hooks):
+        unit.unsharded.stop_announcing_reshards()
+        for hook in (*unit.hooks, *unit.calls.weight_hooks):
             hook.remove()
 
 
@@ -67,10 +67,10 @@ def _record_unit(original: Function) -> Function:
     def init(self: State, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)
         unit = Fsdp2Unit(self)
-        unit.stands_in = isinstance(unit.module, Holder)
-        unit.is_being_built = True
+        unit.nesting.is_stand_in = isinstance(unit.module, StandInModule)
+        unit.params.is_being_built = True
         _add(unit)
-        unit.is_being_built = False
+        unit.params.is_being_built = False
 
     return init
 
@@ -81,8 +81,8 @@ def _record_weights(original: Function) -> Function:
     def __init__(self: Group, params: Any, *args: Any, **kwargs: Any) -> None:
         original(self, params, *args, **kwargs)
         if isinstance(unit := UNITS.of(self.modules[0]), Fsdp2Unit):
-            unit.add_weights_of(self)
-            for weight, param in zip(unit.sharded_weights[-len(params) :], params):
+            unit.params.add_weights_of(self)
+            for weight, param in zip(unit.params.weights[-len(params) :], params):
                 weight.hooks_from_before_sharding = originals.gradient_hook_tables(param)
             ranks = getattr(self.mesh_info, "shard_process_group", None)
             if ranks is not None and not unit.number:
@@ -122,15 +122,17 @@ def _announce_unshard(original: Function) -> Function:
 
     def unshard(self: Any, *args: Any, **kwargs: Any) -> Any:
         unit = self._get_fsdp_state().__dict__[UNIT]
-        is_between_passes = unit.is_between_passes()
+        was_between_passes = is_between_passes(unit)
         try:
             pause_watching([unit], refresh_for="unshard() of {}")
-            unit.is_gathered_on_request, unit.was_gathered_by_us = True, False
-            unit.call_before_freeing(unit.watch.end if unit.watch else lambda: None)
-            unit.keep_buffers_writable()
+            unit.unsharded.is_on_request, unit.calls.has_unsharded = True, False
+            unit.unsharded.call_before_reshard(
+                unit.unsharded.watch.end if unit.unsharded.watch else lambda: None
+            )
+            unit.unsharded.keep_buffers_writable()
             return original(self, *args, **kwargs)
         finally:
-            if is_between_passes:
+            if was_between_passes:
                 resume_watching([unit])
 
     return unshard

@@ -12,7 +12,7 @@ from torch.distributed.tensor._dtensor_spec import TensorMeta
 from ..core.registry import UNITS
 from ..core.tensors import is_dtensor, local, set_data, version_of
 from ..core.unit import Unit
-from ..core.weights import ShardedWeight, count_holders
+from ..core.unit.weights import ShardedWeight, count_tensors_sharing
 
 
 class Fsdp2Weight(ShardedWeight):
@@ -33,10 +33,10 @@ class Fsdp2Weight(ShardedWeight):
         spec = self.param._sharding_spec
         return self.shape, spec.mesh, spec.placements
 
-    def piece(self) -> torch.Tensor:
+    def local_shard(self) -> torch.Tensor:
         return self.parameter._local_tensor.data
 
-    def piece_in_copy(self) -> torch.Tensor | None:
+    def local_shard_in_unsharded(self) -> torch.Tensor | None:
         is_plain = type(self.parameter._local_tensor) is torch.Tensor
         if not is_plain or self.param.sharded_state.name != "UNSHARDED":
             return None
@@ -68,7 +68,7 @@ class Fsdp2Weight(ShardedWeight):
 
     @torch.no_grad()
     def load(self, whole: torch.Tensor) -> None:
-        self.piece().copy_(self.cut_plain(whole))
+        self.local_shard().copy_(self.cut_plain(whole))
 
     def distribute(self, piece: torch.Tensor) -> DTensor:
         """As ``as_shard``, for a piece of any dtype."""
@@ -82,10 +82,10 @@ class Fsdp2Weight(ShardedWeight):
         self.param.reset_sharded_param()  # which pads it, and pins it for offloading
         self.param._init_extensions()
 
-    def is_freed(self) -> bool:
+    def is_resharded(self) -> bool:
         return self.param.sharded_state.name == "SHARDED"
 
-    def copy_version(self) -> int:
+    def unsharded_version(self) -> int:
         copy = self.param.__dict__.get("_unsharded_param")
         return 0 if copy is None else version_of(copy)
 
@@ -95,7 +95,7 @@ class Fsdp2Weight(ShardedWeight):
         if type(piece) is not torch.Tensor:
             return False
         own = [each for each in (piece, padded, piece._base, padded._base) if each is not None]
-        return count_holders(piece) > len(set(map(id, own)))
+        return count_tensors_sharing(piece) > len(set(map(id, own)))
 
     def is_sharded_alike(self, tensor: Any) -> bool:
         spec = self.param._sharding_spec
@@ -108,7 +108,7 @@ class Fsdp2Weight(ShardedWeight):
     def assign_shard(self, value: Any) -> None:
         param, shard = self.param, self.parameter
         piece = self._piece_of(value)
-        if piece.device == self.piece().device and piece.is_set_to(self.piece()):
+        if piece.device == self.local_shard().device and piece.is_set_to(self.local_shard()):
             return
         if is_dtensor(value):
             set_data(shard, value)  # for its device, which is all that stock torch takes from it
@@ -135,12 +135,12 @@ class Fsdp2Weight(ShardedWeight):
             return value.redistribute(placements=shard.placements).to_local()
         return self.cut(value)
 
-    def assign_copy(self, copy: torch.Tensor, value: torch.Tensor) -> None:
+    def assign_unsharded(self, copy: torch.Tensor, value: torch.Tensor) -> None:
         set_data(local(copy), local(value))
 
-    def reattach_copy(self) -> None:
+    def reattach_unsharded(self) -> None:
         copy, outputs = self.param.__dict__.get("_unsharded_param"), self.param.all_gather_outputs
-        if copy is not None and self.piece_in_copy() is not None:
+        if copy is not None and self.local_shard_in_unsharded() is not None:
             size = self.param._orig_size
             with torch.inference_mode(copy.is_inference()):
                 set_data(local(copy), outputs[0].data[: size.numel()].view(size))

@@ -6,6 +6,7 @@ A load on only some ranks would mix two models, so the ranks meet before they ne
 from __future__ import annotations
 
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,9 +16,9 @@ from ..core.meeting import meet
 from ..core.passes import WATCHERS, Watcher
 from ..core.tensors import is_dtensor
 from ..core.unit import Unit
-from ..core.weights import ShardedWeight, weight_of
+from ..core.unit.weights import ShardedWeight, weight_of
 from ..patching.patcher import Function, Patcher
-from .groups import groups_of
+from .param_groups import param_groups_of
 from .root import drop_buffers_of_old_dtype
 from .weights import Fsdp2Weight
 
@@ -33,16 +34,26 @@ def install(patcher: Patcher) -> None:
 
 
 class _AllRanksLoaded(Watcher):
-    def refresh(self, units: list[Unit], purpose: str) -> None:
+    def refresh(self, units: Sequence[Unit], purpose: str) -> None:
         if not _just_loaded:
             return
-        loaded = [each for unit in units for each in unit.sharded_weights if each in _just_loaded]
+        loaded = [each for unit in units for each in unit.params.weights if each in _just_loaded]
         if loaded:
             first = loaded[0].unit
-            layout, topic = first.layouts()[0], f"loaded/{first.topic}/{len(loaded)}"
+            layout, topic = (
+                first.params.data_parallel()[0],
+                f"loaded/{first.meeting_key}/{len(loaded)}",
+            )
             caller = f"After loading whole tensors, {purpose.format(units[0].path)}"
             advice = " If every rank did make the call, call load_state_dict on every rank too."
-            meet(layout.groups, layout.device, topic, caller, "fsdp2_whole_checkpoints", advice)
+            meet(
+                layout.process_groups,
+                layout.device,
+                topic,
+                caller,
+                "fsdp2_whole_checkpoints",
+                advice,
+            )
             _just_loaded.difference_update(loaded)
 
 
@@ -90,7 +101,7 @@ def _assign(weight: Fsdp2Weight, piece: torch.Tensor) -> torch.Tensor:
         shard.copy_(new)
         return shard
     weight.replace_shard(nn.Parameter(new, shard.requires_grad))
-    for group in groups_of(weight.unit.state):  # type: ignore[attr-defined]
+    for group in param_groups_of(weight.unit.state):  # type: ignore[attr-defined]
         if len({each.sharded_param.dtype for each in group.fsdp_params}) == 1:
             drop_buffers_of_old_dtype(group)
     return weight.parameter

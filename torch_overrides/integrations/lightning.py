@@ -53,8 +53,7 @@ def install_fabric(patcher: Patcher) -> None:
 
 def install_trainer(patcher: Patcher) -> None:
     fsdp = sys.modules[f"{patcher.name}.strategies.fsdp"]
-    patcher.wrap(fsdp.FSDPStrategy, "_setup_model", _give_a_root, takes=["self", "model"])
-    patcher.wrap(fsdp.FSDPStrategy, "_setup_model", _reuse_the_wrapper)
+    patcher.wrap(fsdp.FSDPStrategy, "_setup_model", _set_up_any_stage, takes=["self", "model"])
     patcher.wrap(fsdp.FSDPPrecision, "clip_grad_by_norm", _clip_in_the_trainer)
 
 
@@ -85,11 +84,13 @@ def _give_the_module_a_root(original: Function) -> Function:
     return setup
 
 
-def _reuse_the_wrapper(original: Function) -> Function:
+def _set_up_any_stage(original: Function) -> Function:
     """For a second stage, the Trainer drops the wrapper that it made, and with it the shards."""
 
     def _setup_model(self: Any, model: nn.Module) -> nn.Module:
-        return original(self, wrapper_of(model))
+        model = original(self, wrapper_of(model))
+        _make_root_if_wanted(model)
+        return model
 
     return _setup_model
 
@@ -143,7 +144,7 @@ def _make_root_if_wanted(model: nn.Module) -> None:
         )
         return
     if (top_unit := sole_top_unit(model)) is not None:
-        top_unit.keep_weights_as_a_root()
+        top_unit.forward.stay_unsharded_as_a_root()
     if root is not None:
         root.meet_before_lone_reductions(f" To keep such parameters rank-local, set {OPT_OUT}=0.")
     if root is not None and root.loose.parameters and dist.get_rank() == 0:

@@ -8,7 +8,7 @@ import sys
 from typing import Any
 
 from ..features.editing import editable_weights, has_flat_shards
-from ..patching.patcher import Function, Patcher, lend
+from ..patching.patcher import Function, Patcher, temporarily
 
 _TUNERS = "peft.tuners.tuners_utils"
 
@@ -30,7 +30,9 @@ def _merge_whole_weights(original: Function) -> Function:
                     name: functools.partial(_edit, layer, getattr(layer, name))
                     for name in ("merge", "unmerge")
                 }
-                stack.enter_context(lend(layer, why="to gather one layer at a time", **methods))
+                stack.enter_context(
+                    temporarily(layer, why="to gather one layer at a time", **methods)
+                )
             return original(self, *args, **kwargs)
 
     return merge_or_unmerge

@@ -16,7 +16,7 @@ import wrapt
 from _torch_overrides_switch import read_switch
 
 from .catalog import FSDP, NEWEST_TESTED_TORCH, OLDEST_TORCH, OVERRIDES, Override
-from .patcher import Misfit, Patcher
+from .patcher import Incompatible, Patcher
 from .settings import DISABLE, disabled_names, timeout_seconds
 
 _REMEDY = (
@@ -88,6 +88,10 @@ class Activation:
     def is_working(self, name: str) -> bool:
         return name in self._decided and self._decided[name].state in ("active", "native")
 
+    def is_active(self, name: str) -> bool:
+        """Unlike ``is_working``, this is False if torch has the fix itself."""
+        return name in self.patchers
+
     def _turned_off(self, override: Override) -> OverrideStatus | None:
         """Say why, if the user disabled ``override`` or what it needs."""
         if override.name in self._disabled:
@@ -149,7 +153,7 @@ class Activation:
             pkgutil.resolve_name(f"{__name__.partition('.')[0]}.{override.installer}")(patcher)
         except Exception as error:  # whatever changed in torch, the user's import must succeed
             patcher.revert()
-            reason = str(error) if isinstance(error, Misfit) else repr(error)
+            reason = str(error) if isinstance(error, Incompatible) else repr(error)
             return OverrideStatus("unsupported", reason)
         self.patchers[override.name] = patcher
         return OverrideStatus("active")

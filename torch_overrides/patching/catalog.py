@@ -74,7 +74,8 @@ OVERRIDES = (
         "an FSDP1 unit does not know which unit encloses it",
         "fsdp1.structure:install",
         wraps="FullyShardedDataParallel.__init__ FullyShardedDataParallel._apply "
-        "FlatParamHandle.__init__ _unshard_param_utils._unshard_fsdp_state_params",
+        "FlatParamHandle.__init__ _unshard_param_utils._unshard_fsdp_state_params "
+        "_runtime_utils._unshard",
         remove_when="no override needs it",
     ),
     Override(
@@ -83,7 +84,7 @@ OVERRIDES = (
         "fsdp1.forward:install",
         wraps="FullyShardedDataParallel.forward _runtime_utils._post_forward_reshard "
         "_runtime_utils._pre_backward_hook _runtime_utils._share_state_and_init_handle_attrs "
-        "_runtime_utils._pre_forward _runtime_utils._unshard "
+        "_runtime_utils._pre_forward "
         "_runtime_utils.register_multi_grad_hook",
         remove_when="torch ends a backward that entered below the root",
         needs=("fsdp1_structure",),
@@ -93,7 +94,7 @@ OVERRIDES = (
         "fsdp1_root",
         '"Non-root FSDP instance\'s `_is_root` should not have been set yet"',
         "fsdp1.root:install",
-        wraps="_runtime_utils._lazy_init _runtime_utils._share_state_and_init_handle_attrs "
+        wraps="_runtime_utils._lazy_init "
         "FlatParamHandle.init_flat_param_attributes FullyShardedDataParallel.no_sync "
         "FullyShardedDataParallel.clip_grad_norm_ FullyShardedDataParallel.register_comm_hook "
         "FullyShardedDataParallel.check_is_root FullyShardedDataParallel.fsdp_modules "
@@ -109,7 +110,7 @@ OVERRIDES = (
         "fsdp1_summon",
         "inference inside summon_full_params scrambles the weights",
         "fsdp1.summon:install",
-        wraps="FullyShardedDataParallel.forward",
+        wraps="FullyShardedDataParallel.forward†",
         remove_when="torch's forward leaves a summoned unit summoned",
         needs=("fsdp1_entry",),
     ),
@@ -241,8 +242,7 @@ OVERRIDES = (
         "fsdp1_rank_check",
         "ranks that disagree about their next FSDP1 collective hang, or mix weights",
         "fsdp1.rank_check:install",
-        wraps="_runtime_utils._unshard _runtime_utils._reduce_grad "
-        "_runtime_utils._reduce_grad_no_shard",
+        wraps="_runtime_utils._reduce_grad _runtime_utils._reduce_grad_no_shard",
         remove_when="FSDP1 is gone",
         needs=("fsdp1_structure",),
         only_with=CHECK_RANKS,
@@ -260,7 +260,7 @@ OVERRIDES = (
     Override(
         "stale_weights",
         "after a forward with no backward, edits of the root's weights are silently lost",
-        "features.freshness.hooks:install",
+        "features.watch.hooks:install",
         wraps="Optimizer.add_param_group Module.zero_grad Parameter.__new__ Parameter.data "
         "DTensor.data† overrides._get_overloaded_args†",
         remove_when="torch notices that a gathered copy is out of date",
@@ -269,7 +269,7 @@ OVERRIDES = (
     Override(
         "clip_grad_norm",
         "torch's clip_grad_norm_ clips each rank's FSDP1 shards by their own norm, silently",
-        "features.torch_clipping:install",
+        "features.clipping:install",
         wraps="clip_grad.clip_grad_norm_",
         remove_when="FSDP1 is gone, and torch clips DTensors and plain tensors together",
         needs=("fsdp1_structure or fsdp2_structure",),

@@ -12,7 +12,7 @@ from typing import Any
 Function = Callable[..., Any]
 
 
-class Misfit(Exception):
+class Incompatible(Exception):
     """The code to be patched is not what the patch was written for."""
 
 
@@ -20,16 +20,16 @@ def require(owner: Any, name: str, *, takes: Iterable[str] = (), uses: Iterable[
     """Check that ``owner.name`` exists, begins with parameters ``takes``, and names ``uses``."""
     label = f"{owner.__name__}.{name}"
     if not hasattr(owner, name):
-        raise Misfit(f"{label} is missing")
+        raise Incompatible(f"{label} is missing")
     function = inspect.unwrap(getattr(owner, name))
     expected = list(takes)
     if expected:
         found = list(inspect.signature(function).parameters)
         if found[: len(expected)] != expected:
-            raise Misfit(f"{label} takes ({', '.join(found)}), not ({', '.join(expected)})")
+            raise Incompatible(f"{label} takes ({', '.join(found)}), not ({', '.join(expected)})")
     for used in uses:
         if used not in function.__code__.co_names:
-            raise Misfit(f"{label} no longer uses {used}")
+            raise Incompatible(f"{label} no longer uses {used}")
 
 
 class Patcher:
@@ -57,13 +57,13 @@ class Patcher:
         """
         require(owner, name, takes=takes, uses=uses)
         if name not in vars(owner):
-            raise Misfit(f"{owner.__name__}.{name} has moved to a base class")
+            raise Incompatible(f"{owner.__name__}.{name} has moved to a base class")
         stored, original = vars(owner)[name], getattr(owner, name)
         wrapper = make_wrapper(original)
-        if wrapper.__code__.co_freevars != ("original",):  # the shape that _disarm needs
+        if wrapper.__code__.co_freevars != ("original",):  # the shape that _make_pass_through needs
             wrapper = _forwarding(wrapper)
         functools.update_wrapper(wrapper, original)
-        self.on_revert(lambda: _disarm(wrapper, original))
+        self.on_revert(lambda: _make_pass_through(wrapper, original))
         self.replace(
             owner, name, staticmethod(wrapper) if isinstance(stored, staticmethod) else wrapper
         )
@@ -102,7 +102,7 @@ class Patcher:
     def add(self, owner: type, name: str, value: object) -> None:
         """Give a class its own version of an attribute that it inherits."""
         if name in vars(owner):
-            raise Misfit(f"{owner.__name__}.{name} is no longer inherited")
+            raise Incompatible(f"{owner.__name__}.{name} is no longer inherited")
         setattr(owner, name, value)
 
         def remove() -> None:
@@ -125,7 +125,7 @@ class Patcher:
 
 
 @contextlib.contextmanager
-def lend(owner: Any, *, why: str, **attributes: Any) -> Iterator[None]:
+def temporarily(owner: Any, *, why: str, **attributes: Any) -> Iterator[None]:
     """Give one of torch's objects these attributes for a while. ``why`` is for the reader."""
     own = owner.__dict__
     saved = {name: own[name] for name in attributes if name in own}
@@ -142,7 +142,7 @@ def _forwarding(original: Function) -> Function:
     return lambda *args, **kwargs: original(*args, **kwargs)
 
 
-def _disarm(wrapper: Any, original: Function) -> None:
+def _make_pass_through(wrapper: Any, original: Function) -> None:
     """Make ``wrapper`` call ``original`` and nothing else.
 
     Another library may have wrapped it since, and so holds it for good. Rewriting it in place

@@ -218,7 +218,8 @@ class TestMakeRoot(RankTest):
                 make_root(model)
                 (model(x) * getattr(model, "scale", 1)).square().sum().backward()
             self.assertEqual(
-                [each.split(" after")[0] for each in warned], [f"{name} was added to Net"]
+                [each.split(" after")[0] for each in warned],
+                [f"torch_overrides: {name} was added to Net"],
             )
             self.assertEqual(*from_every_rank((new.data.cpu(), new.grad.cpu())))
 

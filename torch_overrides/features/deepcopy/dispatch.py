@@ -16,10 +16,11 @@ from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from ...core.registry import UNITS, unwrapped
-from ...core.unit import Memo, Unit
+from ...core.unit import Unit
+from ...core.unit.full_params import Memo
 from ...patching.patcher import Patcher
+from ..interception import is_wrapper
 from ..make_root.root import root_of
-from ..routing import is_wrapper
 from .model_copy import ModelCopy
 
 _COPIERS: dict[type, Any] = copy._deepcopy_dispatch  # type: ignore[attr-defined]
@@ -37,7 +38,7 @@ def _take_over(cls: type) -> None:
 
 
 def _take_over_unit(unit: Unit) -> None:
-    if unit.stands_in:
+    if unit.nesting.is_stand_in:
         _take_over(type(unit.module.model))
     elif unit.module not in unit.modules:  # an FSDP1 wrapper
         _take_over(type(unit.modules[0]))

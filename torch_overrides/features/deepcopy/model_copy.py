@@ -8,6 +8,7 @@ copies are made units, the innermost first.
 from __future__ import annotations
 
 import copy
+import weakref
 from typing import Any
 
 import torch
@@ -16,16 +17,18 @@ from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from ...core.module_hooks import FORWARD_TABLES, function_of, sharding_hooks
-from ...core.passes import pause_watching, resume_watching
+from ...core.passes import is_between_passes, pause_watching, resume_watching
 from ...core.registry import UNITS, walk
-from ...core.unit import Memo, Unit, UnitCopy
+from ...core.unit import Unit
+from ...core.unit.full_params import Memo, UnitCopy
+from ..interception import Interceptor, intercept
 from ..make_root.root import ROOT, root_of
 from ..methods import run_registered
-from ..routing import Routed, route
 from .state_dicts import allow_foreach_over_values, write_edits_through
 
 _SHARDING_MARKS = ("__composable_api", "_is_fsdp_managed_module", "_fsdp_use_orig_params")
 """How the names of the attributes begin that FSDP puts on the user's modules."""
+_copies_made: weakref.WeakKeyDictionary[Unit, int] = weakref.WeakKeyDictionary()
 
 
 class ModelCopy:
@@ -64,7 +67,7 @@ class ModelCopy:
         modules = [each for each in walk(top) if id(each) not in self._memo]
         self._reached.update((id(each), each) for each in modules)
         units = [unit for unit in map(UNITS.of, modules) if unit and unit not in self._copies]
-        is_plain = all(unit.is_switched_off for unit in units)
+        is_plain = all(unit.full_params.are_plain for unit in units)
         if not is_plain:
             self._refuse_what_cannot_be_copied(top, units)
         for module in modules:
@@ -83,7 +86,7 @@ class ModelCopy:
         pause_watching([unit])  # which brings edits of a gathered copy to the shard
         try:
             with torch.inference_mode(False), torch.no_grad():
-                self._copies[unit] = unit.start_copy(self._memo)
+                self._copies[unit] = unit.full_params.start_copy(self._memo)
         finally:
             resume_watching([unit])
         for sibling in unit.modules:  # fully_shard([a, b]) makes one unit of both
@@ -93,13 +96,13 @@ class ModelCopy:
     def _refuse_what_cannot_be_copied(self, top: nn.Module, units: list[Unit]) -> None:
         name = UNITS.path(top)
         for unit in units:
-            unit.settle()
-            if unit.is_switched_off:
+            unit.backward.recover()
+            if unit.full_params.are_plain:
                 raise RuntimeError(
                     f"torch_overrides: cannot copy {name} while only a part of it is summoned. "
                     "Summon all of it for a plain copy, or none for a sharded one."
                 )
-            if not (unit.is_gathered_on_request or unit.is_between_passes()):
+            if not (unit.unsharded.is_on_request or is_between_passes(unit)):
                 raise RuntimeError(
                     f"torch_overrides: cannot copy {name} during a forward or a backward through "
                     f"{unit.path}. Copy it before or after."
@@ -111,7 +114,7 @@ class ModelCopy:
                 if owner not in self._copies:
                     raise RuntimeError(
                         f"torch_overrides: cannot copy {UNITS.path(part)}, because "
-                        f"{UNITS.path(weights[0].holder)}.{weights[0].name} is sharded by "
+                        f"{UNITS.path(weights[0].module)}.{weights[0].name} is sharded by "
                         f"{owner.path}, which is outside it. Copy {owner.path} and take the part "
                         "from that, or copy the part inside torch_overrides.summon_full_params "
                         "for a plain copy."
@@ -134,7 +137,7 @@ class ModelCopy:
         state = dict(vars(module) if is_parametrized(module) else module.__getstate__())
         unit = UNITS.of(module)
         left_out = self._copies[unit].attributes_to_leave_out if unit in self._copies else ()
-        if unit is not None and unit.is_switched_off:
+        if unit is not None and unit.full_params.are_plain:
             left_out = tuple(name for name in state if name.startswith(_SHARDING_MARKS))
         for name in (*left_out, ROOT):
             state.pop(name, None)
@@ -165,25 +168,25 @@ class ModelCopy:
             _order_hooks_alike(old, new)
 
     def _finish_unit(self, unit: Unit) -> None:
-        unit.copies_made += 1
-        copied = self._copies[unit].finish(f"{unit.number}.{unit.copies_made}")
-        copied.keeps_as_a_root = unit.keeps_as_a_root
-        copied.on_state_dict = write_edits_through
-        if unit.has_dtensor_shards and not any(each in self._copies for each in unit.ancestors()):
+        _copies_made[unit] = _copies_made.get(unit, 0) + 1
+        copied = self._copies[unit].finish(f"{unit.number}.{_copies_made[unit]}")
+        copied.forward.stays_unsharded = unit.forward.stays_unsharded
+        copied.full_params.on_state_dict = write_edits_through
+        if unit.params.are_dtensors and not any(each in self._copies for each in unit.ancestors()):
             for module in copied.modules:
                 module._register_state_dict_hook(allow_foreach_over_values)
 
     def _add_what_was_asked_for(self, old: nn.Module, new: nn.Module) -> None:
         for name, method in vars(old).items():
-            if any(each.runner is run_registered for each in _routes(method)):
-                route(new, name, run_registered)
+            if any(each.handler is run_registered for each in _routes(method)):
+                intercept(new, name, run_registered)
         if (root := root_of(old)) is not None:
             root.copy_to(new, copy.deepcopy(root.ignored, self._memo))
 
 
 def _is_summoned(module: nn.Module) -> bool:
     units = UNITS.within(module) if root_of(module) else [UNITS.around(module)]
-    return all(unit is not None and unit.is_switched_off for unit in units)
+    return all(unit is not None and unit.full_params.are_plain for unit in units)
 
 
 def _plain_class(module: nn.Module) -> type:
@@ -193,9 +196,9 @@ def _plain_class(module: nn.Module) -> type:
     return next(cls for cls in type(module).__mro__ if not is_sharded(cls))
 
 
-def _routes(method: Any) -> list[Routed]:
+def _routes(method: Any) -> list[Interceptor]:
     """Return the routings of one method, the outermost first."""
-    return [method, *_routes(method.previous)] if isinstance(method, Routed) else []
+    return [method, *_routes(method.previous)] if isinstance(method, Interceptor) else []
 
 
 def _drop_what_sharding_added(old: nn.Module, new: nn.Module, is_plain: bool) -> None:

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 
 from ...core.tensors import get_data, shares_memory, tensors_in
-from ...core.unit import SavedValue
-from ...core.weights import ShardedWeight
-from ..freshness.observers import watch
-from ..freshness.operation import Observer, Operation
+from ...core.unit.full_params import SavedValue
+from ...core.unit.weights import ShardedWeight
+from ..watch.observers import watch
+from ..watch.operation import Observer, Operation
 
 
 def write_edits_through(saved: SavedValue) -> None:
@@ -70,7 +70,7 @@ class _WholeValue(_Value):
         """The weight may have changed since the state dict was taken."""
         source: Any = self.source()
         if isinstance(source, ShardedWeight):
-            source.cut(self._whole).copy_(source.piece())
+            source.cut(self._whole).copy_(source.local_shard())
         else:
             self._whole.copy_(source)
 
@@ -83,8 +83,8 @@ class _WholeValue(_Value):
             source.copy_(self._whole)
             return
         source.load(self._whole)
-        if source.unit.watch is not None:
-            source.unit.watch.note_edit()
+        if source.unit.unsharded.watch is not None:
+            source.unit.unsharded.watch.note_edit()
 
     def notice(self, operation: Operation, tensor: torch.Tensor, result: Any) -> None:
         for view in tensors_in(result):

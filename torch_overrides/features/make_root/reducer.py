@@ -22,7 +22,7 @@ from torch import nn
 from torch.autograd import Variable
 
 from ...core.tensors import is_dtensor, local
-from ...core.unit import Layout
+from ...core.unit.params import DataParallel
 
 BUCKET_BYTES = 25 * 2**20  # as in DDP
 
@@ -32,7 +32,7 @@ _running: Callable[[], _Backward | None] = lambda: None  # noqa: E731
 
 
 class Reducer:
-    def __init__(self, layout: Layout, after_no_sync: Callable[[], None]) -> None:
+    def __init__(self, layout: DataParallel, after_no_sync: Callable[[], None]) -> None:
         """``after_no_sync`` runs in the first backward that synchronises after one that did not."""
         self.enabled = True
         self.serial = next(_serials)
@@ -138,9 +138,9 @@ class _Backward:
 
 
 class _Bucket:
-    def __init__(self, params: list[nn.Parameter], layout: Layout) -> None:
+    def __init__(self, params: list[nn.Parameter], layout: DataParallel) -> None:
         self._params: list[Any] = params
-        self._groups = layout.groups
+        self._groups = layout.process_groups
         pieces = list(map(local, params))
         sizes = [piece.numel() for piece in pieces]
         # After the gradients, one entry per parameter says whether any rank has a gradient for it.

@@ -12,15 +12,17 @@ import torch.distributed as dist
 from torch import nn
 
 from ...core.meeting import meet
-from ...core.ranks import layouts_around, raise_together
+from ...core.ranks import data_parallel_around, raise_together
 from ...core.registry import UNITS, walk
 from ...core.tensors import local, tensors_in
-from ...core.unit import Layout, Unit, Work
+from ...core.unit import Unit
+from ...core.unit.calls import Body
+from ...core.unit.params import DataParallel
 from ...patching.activation import ACTIVATION
 from ...patching.category import MistakeWarning
 from ...patching.patcher import Patcher
+from ..interception import intercept, stop_intercepting
 from ..requirements import require_for
-from ..routing import route, unroute
 from . import survey
 from .reducer import BUCKET_BYTES, Reducer
 
@@ -44,8 +46,8 @@ def make_root(
     root = root_of(model)
     survey.refuse_by_shape(model, has_root=root is not None)
     ignored = [*ignored_params, *(item for inner in roots_in(model) for item in inner.ignored)]
-    loose = survey.find_loose(model, ignored)
-    raise_together(survey.find_problem(model, loose), layouts_around(model)[0])
+    loose = survey.find_replicated(model, ignored)
+    raise_together(survey.find_problem(model, loose), data_parallel_around(model)[0])
     layout = None if root is None else root.layout
     if layout is None and any(loose):
         layout = survey.data_parallel_layout(model, process_group)
@@ -69,7 +71,7 @@ def lacks_root(model: nn.Module) -> bool:
 
 def warn_when_a_root_is_needed(model: nn.Module) -> None:
     """For a model that is left without one, since all that is outside its top unit is frozen."""
-    frozen, top = survey.find_loose(model, ()).parameters, UNITS.outermost(model)[0]
+    frozen, top = survey.find_replicated(model, ()).parameters, UNITS.outermost(model)[0]
     model_reference = weakref.ref(model)
 
     def check(*_: Any) -> None:
@@ -96,21 +98,21 @@ class MadeRoot:
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
-        self.loose = survey.Loose({}, {})
+        self.loose = survey.Replicated({}, {})
         self.ignored: list[Any] = []
-        self.layout: Layout | None = None
+        self.layout: DataParallel | None = None
         self.reducer: Reducer | None = None
         self._called_alone: set[int] = set()
         tops = UNITS.outermost(model)
         top_units: list[Any] = [UNITS.of(top) for top in tops]
-        self.stand_in = top_units[0].make_stand_in(model, top_units)
+        self.stand_in = top_units[0].nesting.make_stand_in(model, top_units)
         self._changes = Patcher()
         # Containers too: a LightningModule's training_step calls them, never the model.
         containers = [each for each in UNITS.plain(model)[1:] if len(UNITS.outermost(each)) > 1]
         runner = self._run
         for module in (model, *containers):
-            route(module, "forward", runner)
-            self._changes.on_revert(functools.partial(unroute, module, "forward", runner))
+            intercept(module, "forward", runner)
+            self._changes.on_revert(functools.partial(stop_intercepting, module, "forward", runner))
         before = self.stand_in.before_top_unit
         for hook in (
             model.register_load_state_dict_post_hook(_after_load),
@@ -126,15 +128,17 @@ class MadeRoot:
         ):
             self._changes.on_revert(hook.remove)
         for unit in UNITS.within(model):
-            unit.output_hooks.append(self._join_on_backward)
+            unit.calls.output_hooks.append(self._join_on_backward)
             self._changes.on_revert(
-                functools.partial(unit.output_hooks.remove, self._join_on_backward)
+                functools.partial(unit.calls.output_hooks.remove, self._join_on_backward)
             )
         if _dissolve_all not in ACTIVATION.later_changes:
             ACTIVATION.later_changes.on_revert(UNITS.subscribe(_dissolve_inside))
             ACTIVATION.later_changes.on_revert(_dissolve_all)
 
-    def synchronise(self, loose: survey.Loose, ignored: list[Any], layout: Layout | None) -> None:
+    def synchronise(
+        self, loose: survey.Replicated, ignored: list[Any], layout: DataParallel | None
+    ) -> None:
         """Start every rank from the first one's new tensors, and average gradients from now on."""
         known = {id(tensor) for tensors in self.loose for tensor in tensors.values()}
         new = [
@@ -147,18 +151,20 @@ class MadeRoot:
     def copy_to(self, model: nn.Module, ignored: list[Any]) -> None:
         """Make a deep copy of the model a root too. Its tensors need no broadcast."""
         root = model.__dict__[ROOT] = MadeRoot(model)
-        root._average(survey.find_loose(model, ignored), ignored, self.layout)
+        root._average(survey.find_replicated(model, ignored), ignored, self.layout)
 
-    def _average(self, loose: survey.Loose, ignored: list[Any], layout: Layout | None) -> None:
+    def _average(
+        self, loose: survey.Replicated, ignored: list[Any], layout: DataParallel | None
+    ) -> None:
         self.ignored, self.layout = ignored, layout
         if layout is not None:
             self.reducer = self.reducer or Reducer(layout, self.stand_in.join_backward)
         self.watch(loose)
 
-    def watch(self, loose: survey.Loose | None = None) -> None:
+    def watch(self, loose: survey.Replicated | None = None) -> None:
         self._plain = UNITS.plain(self.model)
         self._children = self._child_ids()
-        self.loose = loose or survey.find_loose(self.model, self.ignored)
+        self.loose = loose or survey.find_replicated(self.model, self.ignored)
         if self.reducer is not None:
             sparse = [
                 module.weight
@@ -173,7 +179,13 @@ class MadeRoot:
             name = type(self.model).__name__
             caller = f"A backward through only the parameters of {name} outside its units"
             self.reducer.before_first_lone_reduction = functools.partial(
-                meet, self.layout.groups, self.layout.device, f"reduce/{name}", caller, "", remedy
+                meet,
+                self.layout.process_groups,
+                self.layout.device,
+                f"reduce/{name}",
+                caller,
+                "",
+                remedy,
             )
 
     def dissolve(self) -> None:
@@ -190,12 +202,12 @@ class MadeRoot:
         ]
 
     def _warn_of_new_parameters(self) -> None:
-        if self.stand_in.unit.is_switched_off or self._child_ids() == self._children:
+        if self.stand_in.unit.full_params.are_plain or self._child_ids() == self._children:
             return
         self._plain = UNITS.plain(self.model)
         self._children = self._child_ids()
         known = set(map(id, self.loose.parameters.values()))
-        found = survey.find_loose(self.model, self.ignored).parameters
+        found = survey.find_replicated(self.model, self.ignored).parameters
         if new := [name for name, param in found.items() if id(param) not in known]:
             warnings.warn(
                 f"torch_overrides: {new[0]} was added to {type(self.model).__name__} after "
@@ -205,15 +217,15 @@ class MadeRoot:
                 stacklevel=2,
             )
 
-    def _run(self, _module: nn.Module, work: Work, tensors: list[Any]) -> Any:
-        if self.stand_in.unit.is_switched_off:
+    def _run(self, _module: nn.Module, work: Body, tensors: list[Any]) -> Any:
+        if self.stand_in.unit.full_params.are_plain:
             return work(tensors)
-        if self.stand_in.unit.tree.forward is None:
+        if self.stand_in.unit.tree.running_pass is None:
             self._warn_of_new_parameters()
         return self._join_on_backward(self.stand_in.run(lambda: work(tensors)))
 
     def _after_unit(self, module: nn.Module, _args: Any, output: Any) -> None:
-        forward = self.stand_in.unit.tree.forward
+        forward = self.stand_in.unit.tree.running_pass
         if forward is not None and forward.entry is self.stand_in.unit:
             return
         # Units are being called on their own. One that comes round again marks a new step.
@@ -239,7 +251,7 @@ def _after_load(model: nn.Module, _incompatible_keys: Any) -> None:
 
 
 def _dissolve_all() -> None:
-    holders = [unit.module for unit in UNITS.all() if unit.stands_in]
+    holders = [unit.module for unit in UNITS.all() if unit.nesting.is_stand_in]
     for root in (root for holder in holders for root in roots_in(holder)):
         if root.reducer is not None:
             warnings.warn(
@@ -253,20 +265,22 @@ def _dissolve_all() -> None:
 def _dissolve_inside(unit: Unit) -> None:
     """A real unit around the model takes over its loose parameters and its units."""
     for module in (
-        () if unit.stands_in else (each for top in unit.modules for each in UNITS.plain(top))
+        ()
+        if unit.nesting.is_stand_in
+        else (each for top in unit.modules for each in UNITS.plain(top))
     ):
         if (root := root_of(module)) is not None:
             root.dissolve()
 
 
 @torch.no_grad()
-def _broadcast(tensors: list[torch.Tensor], layout: Layout) -> None:
+def _broadcast(tensors: list[torch.Tensor], layout: DataParallel) -> None:
     if not tensors:
         return
     tensors = list(map(local, tensors))
     # As bytes, because no backend takes every dtype.
     staged = [each.to(layout.device).contiguous().view(-1).view(torch.uint8) for each in tensors]
-    for group in layout.groups:
+    for group in layout.process_groups:
         dist._broadcast_coalesced(group, staged, BUCKET_BYTES, 0)
     for tensor, received in zip(tensors, staged):
         if tensor.data_ptr() != received.data_ptr():

@@ -11,15 +11,15 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ...core.originals import original_of
-from ...core.ranks import gather_objects, layouts_around
+from ...core.ranks import data_parallel_around, gather_objects
 from ...core.registry import UNITS, walk
 from ...core.tensors import is_dtensor
-from ...core.unit import Layout
+from ...core.unit.params import DataParallel
 
 Ignored = Iterable["torch.Tensor | nn.Module"]
 
 
-class Loose(NamedTuple):
+class Replicated(NamedTuple):
     """The tensors outside every unit that all ranks should hold alike, by name."""
 
     parameters: dict[str, nn.Parameter]
@@ -38,9 +38,9 @@ def refuse_by_shape(model: nn.Module, has_root: bool) -> None:
         raise ValueError(_refusal(model, why))
 
 
-def find_loose(model: nn.Module, ignored: Ignored) -> Loose:
+def find_replicated(model: nn.Module, ignored: Ignored) -> Replicated:
     skipped = {id(tensor) for tensor in tensors_of([*ignored, *managed_elsewhere(model)])}
-    loose = Loose({}, {})
+    loose = Replicated({}, {})
     for path, module in (((), model), *UNITS.region(model)):
         if module in UNITS:
             continue
@@ -61,11 +61,11 @@ def sole_top_unit(model: nn.Module) -> Any:
 
 def is_one_unit_in_effect(model: nn.Module) -> bool:
     """Whether one unit holds all that trains. It is then a good root on stock torch."""
-    loose = find_loose(model, ()).parameters.values()
+    loose = find_replicated(model, ()).parameters.values()
     return sole_top_unit(model) is not None and not any(each.requires_grad for each in loose)
 
 
-def find_problem(model: nn.Module, loose: Loose) -> str | None:
+def find_problem(model: nn.Module, loose: Replicated) -> str | None:
     on_meta = [
         name
         for name, tensor in (*model.named_parameters(), *model.named_buffers())
@@ -86,21 +86,21 @@ def find_problem(model: nn.Module, loose: Loose) -> str | None:
                 f"{name} is outside every unit and is not initialised yet, or is a DTensor over "
                 "the data-parallel ranks. Put it in a unit, or pass it in ignored_params.",
             )
-    first, *others = (unit.shared_settings() for unit in UNITS.within(model))
+    first, *others = (unit.nesting.shared_settings() for unit in UNITS.within(model))
     for setting, value in first.items():
         if any(other[setting] != value for other in others):
             return _refusal(model, f"its units differ in {setting}. Give them all one value.")
     return None
 
 
-def data_parallel_layout(model: nn.Module, process_group: Any) -> Layout:
+def data_parallel_layout(model: nn.Module, process_group: Any) -> DataParallel:
     """Return the groups to average over. Collective under hybrid sharding."""
-    layouts = layouts_around(model)
+    layouts = data_parallel_around(model)
     if process_group is not None:
-        return Layout((process_group,), layouts[0].device)
+        return DataParallel((process_group,), layouts[0].device)
     candidates = set()
     for layout in layouts:
-        first, *others = layout.groups
+        first, *others = layout.process_groups
         candidates.add(tuple(sorted(gather_objects(dist.get_process_group_ranks(first), others))))
     if len(candidates) > 1:
         raise ValueError(
@@ -115,7 +115,7 @@ def data_parallel_layout(model: nn.Module, process_group: Any) -> Layout:
 
 def _spans(dtensor: Any, model: nn.Module) -> bool:
     """Whether its mesh has other data-parallel ranks. That of tensor parallelism has none."""
-    groups = layouts_around(model)[0].groups
+    groups = data_parallel_around(model)[0].process_groups
     peers = {rank for group in groups for rank in dist.get_process_group_ranks(group)}
     return len(peers.intersection(dtensor.device_mesh.mesh.flatten().tolist())) > 1
 

@@ -8,8 +8,10 @@ from typing import NamedTuple
 
 import torch
 
+from ...core.tensors import tensors_in
 from ...core.unit import Unit
 
+_FSDPS_NODES = ("ToCopy", "RegisterPostBackward")
 _passed_uncopied: collections.deque[int] = collections.deque(maxlen=4)
 """Newer FSDP2 copies a shared cache only once an earlier unit has put a tensor in it."""
 
@@ -26,11 +28,12 @@ class Call(NamedTuple):
 
 def lost_write(call: Call) -> object | None:
     """Return a container of the caller's whose copy was written to, and was not returned."""
-    returned = [_contents(each) for each, _ in _pairs(call.output, call.output)]
+    returned = list(map(_contents, _containers_in(call.output)))
+    is_innermost = len(call.unit.subtree()) == 1
     for given, received in zip(call.given, call.received):
         for own, copy in _pairs_within(given, received):
             if own is copy:
-                _passed_uncopied.append(id(own))
+                _passed_uncopied.extend([id(own)] if is_innermost else [])
             elif _was_written(own, copy) and _contents(copy) not in returned:
                 return own
     return None
@@ -44,6 +47,13 @@ def _items(container: object) -> dict[object, object]:
 
 def _contents(container: object) -> dict[object, int]:
     return {key: id(value) for key, value in _items(container).items()}
+
+
+def _containers_in(value: object) -> Iterator[object]:
+    if isinstance(value, (dict, list, tuple)):
+        yield value
+        for item in _items(value).values():
+            yield from _containers_in(item)
 
 
 def _pairs(own: object, copy: object) -> Iterator[tuple[object, object]]:
@@ -61,9 +71,7 @@ def _pairs_within(own: object, copy: object) -> Iterator[tuple[object, object]]:
 
 def _was_written(own: object, copy: object) -> bool:
     before, after = _items(own), _items(copy)
-    is_a_batch = isinstance(own, dict) and any(
-        isinstance(each, torch.Tensor) and each.dim() > 0 for each in before.values()
-    )
+    is_a_batch = isinstance(own, dict) and any(each.dim() > 0 for each in tensors_in(own))
     if is_a_batch and id(own) not in _passed_uncopied:
         return False  # models use theirs as scratch space, and the caller never looks again
     return any(key not in before or _was_replaced(before[key], new) for key, new in after.items())
@@ -74,5 +82,6 @@ def _was_replaced(old: object, new: object) -> bool:
         return isinstance(old, (type(None), int, float)) and new is not old
     if not isinstance(old, torch.Tensor):
         return True
-    # FSDP replaces tensors too, to cast or hook them, but never makes one need a gradient.
-    return old.dim() == 0 and new.requires_grad and not old.requires_grad
+    # FSDP replaces tensors too, to cast or hook them.
+    is_computed = new.grad_fn is not None and not new.grad_fn.name().startswith(_FSDPS_NODES)
+    return old.dim() == 0 and new is not old and is_computed

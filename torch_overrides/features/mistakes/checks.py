@@ -14,9 +14,9 @@ from torch.optim import Optimizer
 
 from ...core.originals import gradient_hook_tables, original_of
 from ...core.unit import Unit
-from ...core.weights import weight_of
+from ...core.unit.weights import weight_of
 from .arguments import Call, lost_write
-from .names import name_all, name_of
+from .models import name_all
 from .ties import shard_at, tie_message, tied_to_flat_shards, trained_copy_of
 from .unsharded import drifting, inside_units, outside_units
 
@@ -29,20 +29,20 @@ def optimizer_built_before_sharding(optimizer: Optimizer) -> str | None:
     params = _parameters(optimizer)
     replaced = [(param, original_of(param)) for param in params if weight_of(param) is None]
     replaced = [(param, original) for param, original in replaced if original is not None]
-    if any(param.grad is not None for param, _ in replaced):
+    if any(param.grad is not None and not each.had_gradient for param, each in replaced if each):
         return None  # they are master weights, whose gradients the program sets itself
     held = set(map(id, params))
-    names = [
-        name_of(holder, name)
+    places = [
+        (holder, name)
         for _, original in replaced
         for holder, name in (original.places()[:1] if original else ())
         if (shard := shard_at(holder, name)) is not None
         if shard.requires_grad and id(shard) not in held
     ]
-    if not names:
+    if not places:
         return None
     return (
-        f"this optimizer was built before sharding. FSDP has replaced {name_all(names)}, which "
+        f"this optimizer was built before sharding. FSDP has replaced {name_all(places)}, which "
         "will therefore never learn. Build the optimizer after sharding, from model.parameters()."
     )
 
@@ -52,10 +52,10 @@ def added_after_sharding(optimizer: Optimizer) -> str | None:
     model = fully_shard(model)
     model.head = nn.Linear(width, classes)
     """
-    if not (names := drifting(inside_units(optimizer))):
+    if not (places := drifting(inside_units(optimizer))):
         return None
     return (
-        f"{name_all(names)} came into the model after sharding. FSDP does not average such "
+        f"{name_all(places)} came into the model after sharding. FSDP does not average such "
         "gradients, so the ranks are never synchronised and drift apart. Add or replace layers and "
         "adapters before sharding, or shard the new module too."
     )
@@ -66,10 +66,10 @@ def no_unit_on_top(optimizer: Optimizer) -> str | None:
     for block in model.blocks:
         fully_shard(block)  # but not model, which also has a head
     """
-    if not (names := drifting(outside_units(optimizer))):
+    if not (places := drifting(outside_units(optimizer))):
         return None
     return (
-        f"no FSDP unit encloses {name_all(names)}. Nothing averages such gradients, so the ranks "
+        f"no FSDP unit encloses {name_all(places)}. Nothing averages such gradients, so the ranks "
         "drift apart. Call torch_overrides.make_root(model) on every rank, or shard all of it."
     )
 
@@ -79,29 +79,29 @@ def groups_chosen_by_ndim(optimizer: Optimizer) -> str | None:
     model = FSDP(model, use_orig_params=True)
     decayed = [p for p in model.parameters() if p.ndim > 1]
     """
-    shards = [
-        (bool(group.get("weight_decay")), list(filter(None, map(weight_of, group["params"]))))
-        for group in optimizer.param_groups
-    ]
-    decayed = [weights for decays, weights in shards if decays]
+    decayed = [group["params"] for group in optimizer.param_groups if group.get("weight_decay")]
+    weights = list(filter(None, map(weight_of, _parameters(optimizer))))
     if not decayed or any(decayed):
         return None
-    flat = {id(each.parameter): each.unit for _, weights in shards for each in weights}
+    flat = {id(each.parameter): each.unit for each in weights}
+    trained = (each for unit in set(flat.values()) for each in unit.params.weights)
+    if not any(len(each.shape) == 1 and id(each.parameter) in flat for each in trained):
+        return None  # only matrices train, such as adapters, which may be left undecayed by name
     # Embeddings are matrices too, but are often left without decay on purpose.
-    names = [
-        name_of(place.holder, place.name)
+    places = [
+        (place.module, place.name)
         for unit in dict.fromkeys(flat.values())
-        for place in unit.weights()
-        for weight in [unit.sharded_weights[place.position]]
+        for place in unit.params.infos()
+        for weight in [unit.params.weights[place.position]]
         if id(weight.parameter) in flat and weight.parameter.requires_grad
         if weight.parameter.dim() == 1 < len(weight.shape)
-        if not isinstance(place.holder, nn.Embedding)
+        if not isinstance(place.module, nn.Embedding)
     ]
-    if not names:
+    if not places:
         return None
     return (
-        f"weight decay is off for {name_all(names)}: the optimizer's group with decay got no "
-        "sharded weight. FSDP1's parameters are flat, with ndim 1, so they cannot be grouped by "
+        f"weight decay is off for {name_all(places)}: the optimizer's group with decay is "
+        "empty. FSDP1's parameters are flat, with ndim 1, so they cannot be grouped by "
         "ndim or shape. Pass use_orig_params=True, and choose the groups by name."
     )
 
@@ -112,7 +112,7 @@ def tied_across_units(unit: Unit) -> str | None:
     model.embedding = FSDP(model.embedding)
     model = FSDP(model)
     """
-    for place in unit.weights():
+    for place in unit.params.infos():
         if (other := trained_copy_of(unit, place)) is not None:
             return tie_message(place[:2], other)
     return next((tie_message(*pair) for pair in tied_to_flat_shards(unit)), None)
@@ -123,20 +123,20 @@ def gradient_hook_on_a_weight(unit: Unit) -> str | None:
     model.head.weight.register_hook(lambda grad: grad * mask)
     fully_shard(model)  # or before the hook
     """
-    names = []
-    for place in unit.weights():
-        weight = unit.sharded_weights[place.position]
+    places = []
+    for place in unit.params.infos():
+        weight = unit.params.weights[place.position]
         tables = list(weight.hooks_from_before_sharding)
-        if unit.has_dtensor_shards:  # FSDP2 does call a shard's post-accumulate hooks
+        if unit.params.are_dtensors:  # FSDP2 does call a shard's post-accumulate hooks
             tables.append(weight.parameter._backward_hooks or {})
         elif weight.shard is not None:
             tables += gradient_hook_tables(weight.shard)
         if weight.parameter.requires_grad and any(tables):
-            names.append(name_of(place.holder, place.name))
-    if not names:
+            places.append((place.module, place.name))
+    if not places:
         return None
     return (
-        f"the gradient hook on {name_all(names)} never fires, because FSDP computes with "
+        f"the gradient hook on {name_all(places)} never fires, because FSDP computes with "
         "all-gathered copies of the weights. Edit or read .grad between backward() and the "
         "optimizer's step; on FSDP2, register_post_accumulate_grad_hook also works after sharding."
     )

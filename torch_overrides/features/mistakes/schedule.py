@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import warnings
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -18,20 +18,21 @@ from ...core.module_hooks import has_users_pre_hooks
 from ...core.passes import FORWARDS, WATCHERS, Watcher
 from ...core.registry import UNITS
 from ...core.unit import Unit
-from ...core.weights import weight_of
+from ...core.unit.weights import weight_of
 from ...patching.category import MistakeWarning
 from ...patching.patcher import Patcher
 from . import checks
 from .arguments import Call
+from .models import PLAIN_MODELS
 from .ties import explain_failures_of_ties
-from .unsharded import PLAIN_MODELS, unowned
 
 Subject = TypeVar("Subject")
 _TIMES = 2
 """The first step may be a library's own, with zeros for gradients, to create optimizer state."""
 
-_told: weakref.WeakKeyDictionary[Any, set[object]] = weakref.WeakKeyDictionary()
-"""The checks that have warned, by optimizer or by a model's outermost unit."""
+_PROGRESS = "_overrides_progress"
+_told_of_model: weakref.WeakKeyDictionary[Unit, set[object]] = weakref.WeakKeyDictionary()
+"""The checks that have warned, by a model's outermost unit."""
 
 
 def install(patcher: Patcher) -> None:
@@ -48,23 +49,33 @@ def install(patcher: Patcher) -> None:
     def start_checking(unit: Unit) -> None:
         hook_into_steps()
         units.unchecked.add(unit)
-        unit.calls_to_check, unit.check_call = {False: _TIMES, True: _TIMES}, _check_call
+        unit.forward.checks_left, unit.forward.check_arguments = (
+            {False: _TIMES, True: _TIMES},
+            _check_call,
+        )
 
     patcher.on_revert(UNITS.subscribe(start_checking))
 
 
 def _run(
-    some_checks: Iterable[Callable[[Subject], str | None]], subject: Subject, owner: object
+    some_checks: Iterable[Callable[[Subject], str | None]], subject: Subject, told: set[object]
 ) -> None:
-    """Warn once for each check and owner."""
+    """Skip the checks that are in ``told``, and add those that warn."""
     for check in some_checks:
-        if check not in _told.get(owner, ()) and (message := check(subject)) is not None:
-            _told.setdefault(owner, set()).add(check)  # first, since the warning may be an error
+        if check not in told and (message := check(subject)) is not None:
+            told.add(check)  # first, since the warning may be an error
             warnings.warn(f"torch_overrides: {message}", MistakeWarning, stacklevel=1)
 
 
-def _outermost(unit: Unit) -> Unit:
-    return (unit, *unit.ancestors())[-1]
+def _told_of(unit: Unit) -> set[object]:
+    outermost = (unit, *unit.ancestors())[-1]
+    return _told_of_model.setdefault(outermost, set())
+
+
+@functools.lru_cache(maxsize=1)
+def _told_of_small_optimizers(_units_so_far: int) -> set[object]:
+    """A model may have one optimizer for each parameter, and must not get a warning for each."""
+    return set()
 
 
 class _FirstForwards(Watcher):
@@ -73,37 +84,36 @@ class _FirstForwards(Watcher):
     def __init__(self) -> None:
         self.unchecked: weakref.WeakSet[Unit] = weakref.WeakSet()
 
-    def refresh(self, units: list[Unit], purpose: str) -> None:
+    def refresh(self, units: Sequence[Unit], purpose: str) -> None:
         is_training = torch.is_grad_enabled() and purpose in FORWARDS
         if not is_training or not self.unchecked:
             return
         for unit in [each for each in units if each in self.unchecked]:
             self.unchecked.remove(unit)
             explain_failures_of_ties(unit)
-            _run(checks.UNIT_CHECKS, unit, _outermost(unit))
+            _run(checks.UNIT_CHECKS, unit, _told_of(unit))
 
 
 def _check_call(unit: Unit, given: Any, received: Any, output: object) -> None:
-    unit.calls_to_check[torch.is_grad_enabled()] -= 1
+    unit.forward.checks_left[torch.is_grad_enabled()] -= 1
     if not any(map(has_users_pre_hooks, unit.modules)):  # which may replace the arguments
-        _run(checks.CALL_CHECKS, Call(unit, given, received, output), _outermost(unit))
+        _run(checks.CALL_CHECKS, Call(unit, given, received, output), _told_of(unit))
 
 
 def _stop_checking_calls() -> None:
     for unit in UNITS.all():
-        unit.calls_to_check = {False: 0, True: 0}
+        unit.forward.checks_left = {False: 0, True: 0}
 
 
 class _Progress:
-    """How far one optimizer has been checked, with these parameters."""
+    """How far one optimizer has been checked. It is kept on that, and holds no parameter."""
 
-    def __init__(self, optimizer: Optimizer, fingerprint: list[int]) -> None:
-        self.fingerprint, self.steps_left = fingerprint, _TIMES
-        self.without_gradient = unowned(optimizer)
-        """Any of these may be unfrozen later."""
-
-
-_progress: weakref.WeakKeyDictionary[Optimizer, _Progress] = weakref.WeakKeyDictionary()
+    def __init__(self) -> None:
+        self.fingerprint: list[int] = []
+        self.steps_left = 0
+        self.told: set[object] = set()
+        self.may_be_unfrozen: list[tuple[int, int]] = []
+        """The group and the index of each parameter that no unit owns, and that has no gradient."""
 
 
 @traced
@@ -111,28 +121,35 @@ def _after_step(optimizer: Optimizer, *_: Any) -> None:
     """After the step, since a closure computes the gradients inside it."""
     if is_compiling():
         return
-    fingerprint = [UNITS.count_added]
-    for group in optimizer.param_groups:
+    if (progress := optimizer.__dict__.get(_PROGRESS)) is None:
+        progress = optimizer.__dict__[_PROGRESS] = _Progress()
+    groups, fingerprint = optimizer.param_groups, [UNITS.count_added]
+    for group in groups:
         fingerprint.append(len(group["params"]))
-    progress = _progress.get(optimizer)
-    if progress is None or progress.fingerprint != fingerprint:
-        progress = _progress[optimizer] = _Progress(optimizer, fingerprint)
-    is_due = progress.steps_left > 0
-    for param in progress.without_gradient:
-        is_due |= param.grad is not None
-    if is_due:
+    if progress.fingerprint != fingerprint:
+        progress.fingerprint, progress.steps_left = fingerprint, _TIMES
+    if progress.steps_left > 0:
         progress.steps_left -= 1
-        progress.without_gradient = [
-            each for each in progress.without_gradient if each.grad is None
-        ]
-        _check_optimizer(optimizer)
+        _check_optimizer(optimizer, progress)
+    elif progress.may_be_unfrozen and any(
+        groups[group]["params"][at].grad is not None for group, at in progress.may_be_unfrozen
+    ):
+        _check_optimizer(optimizer, progress)
 
 
-def _check_optimizer(optimizer: Optimizer) -> None:
-    _run(checks.OPTIMIZER_CHECKS, optimizer, optimizer)
+def _check_optimizer(optimizer: Optimizer, progress: _Progress) -> None:
+    progress.may_be_unfrozen = [
+        (number, at)
+        for number, group in enumerate(optimizer.param_groups)
+        for at, param in enumerate(group["params"])
+        if param.grad is None and weight_of(param) is None
+    ]
+    is_small = progress.fingerprint[1:] == [1]
+    told = _told_of_small_optimizers(UNITS.count_added) if is_small else progress.told
+    _run(checks.OPTIMIZER_CHECKS, optimizer, told)
     params = (param for group in optimizer.param_groups for param in group["params"])
     for unit in dict.fromkeys(weight.unit for weight in map(weight_of, params) if weight):
-        _run(checks.UNIT_CHECKS, unit, _outermost(unit))  # a hook may have come since its forward
+        _run(checks.UNIT_CHECKS, unit, _told_of(unit))  # a hook may have come since its forward
 
 
 @traced

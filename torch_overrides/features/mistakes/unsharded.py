@@ -3,31 +3,35 @@
 from __future__ import annotations
 
 import json
-import weakref
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import nn
+from torch._subclasses.fake_tensor import is_fake
 from torch.optim import Optimizer
 
 from _torch_overrides_switch import read_switch
 
 from ...core.meeting import attend
-from ...core.ranks import layouts_around
-from ...core.registry import UNITS, existing_instances, unwrapped_path
+from ...core.ranks import data_parallel_around
+from ...core.registry import UNITS
 from ...core.rendezvous import Note
 from ...core.tensors import is_dtensor
-from ...core.weights import weight_of
+from ...core.unit.weights import weight_of
 from ..make_root.root import root_of
 from ..make_root.survey import managed_elsewhere, tensors_of
+from .models import PLAIN_MODELS, Place
 
 _WAIT_SECONDS = 2.0
-"""Ranks that have just averaged their gradients by hand come within a moment of each other."""
+"""Ranks that have just finished a backward together come within a moment of each other."""
 
 
 class Suspect(NamedTuple):
-    name: str
+    key: str
+    """The same on all ranks."""
+    place: Place
     param: torch.Tensor
     model: nn.Module
 
@@ -42,7 +46,7 @@ def inside_units(optimizer: Optimizer) -> list[Suspect]:
     return [
         suspect
         for unit in (UNITS.all() if trained else ())
-        for top in (() if unit.stands_in else unit.modules)
+        for top in (() if unit.nesting.is_stand_in else unit.modules)
         for suspect in _suspects_in(top, trained)
     ]
 
@@ -57,7 +61,7 @@ def outside_units(optimizer: Optimizer) -> list[Suspect]:
 def _suspects_in(top: nn.Module, trained: set[int]) -> Iterator[Suspect]:
     modules = [((), top), *(pair for pair in UNITS.region(top) if pair[1] not in UNITS)]
     found = [
-        Suspect(".".join([UNITS.path(top), *unwrapped_path(path), name]), param, top)
+        Suspect(".".join([UNITS.path(top), *path, name]), (module, name), param, top)
         for path, module in modules
         for name, param in module._parameters.items()
         if param is not None and id(param) in trained
@@ -66,25 +70,32 @@ def _suspects_in(top: nn.Module, trained: set[int]) -> Iterator[Suspect]:
         outermost = (top, *(unit.modules[0] for unit in UNITS.ancestors(top)))[-1]
         made_roots = [root for _, each in modules if (root := root_of(each)) is not None]
         excused = [*managed_elsewhere(outermost), *(root.model for root in made_roots)]
-        skipped = set(map(id, tensors_of(excused)))
-        yield from (suspect for suspect in found if id(suspect.param) not in skipped)
+        tensors = tensors_of(excused)
+        skipped = set(map(id, tensors))
+        # to_empty() has replaced the ignored parameters of a model that was built on meta.
+        replaced = {tensor.shape for tensor in tensors if tensor.is_meta}
+        for suspect in found:
+            if id(suspect.param) not in skipped and suspect.param.shape not in replaced:
+                yield suspect
 
 
-def drifting(suspects: list[Suspect]) -> list[str]:
-    """Name those whose gradients differ by rank. The program may be averaging them itself.
+def drifting(suspects: list[Suspect]) -> list[Place]:
+    """Return those whose gradients differ by rank. The program may be averaging them itself.
 
-    The ranks compare one number for each gradient, on the store.
+    The ranks compare one number for each gradient, on the store. A rank that does not come, or
+    lacks a weight, proves nothing.
     """
-    if not suspects or not (layouts := layouts_around(suspects[0].model)):
+    if not suspects or not (layouts := data_parallel_around(suspects[0].model)):
         return []
-    sums = {each.name: _magnitude(each.param) for each in suspects}
-    for group in layouts[0].groups:
-        note = Note(json.dumps(sums), "")
-        missing, notes = attend(group, "gradients", _WAIT_SECONDS, "", note)
-        others = [json.loads(each.compared) for each in notes.values()]
-        differ = [name for name in sums if any(each.get(name) != sums[name] for each in others)]
-        if missing or differ:
-            return differ or list(sums)
+    for group in layouts[0].process_groups:
+        if group.size() == 1 or dist.get_backend(group) == "fake" or is_fake(suspects[0].param):
+            continue
+        sums = {each.key: _magnitude(each.param) for each in suspects}
+        _, notes = attend(group, "gradients", _WAIT_SECONDS, "", Note(json.dumps(sums), ""))
+        ranks = [json.loads(each.compared) for each in notes.values()]
+        differing = {key for rank in ranks for key in sums if rank.get(key, sums[key]) != sums[key]}
+        if differing:
+            return [each.place for each in suspects if each.key in differing]
     return []
 
 
@@ -93,39 +104,3 @@ def _magnitude(param: torch.Tensor) -> str:
     assert param.grad is not None
     # As text, since NaN is not equal to itself.
     return repr(param.grad.abs().sum(dtype=torch.float32).item())
-
-
-class _PlainModels:
-    """The outermost modules that hold units and are none. No module knows its parent."""
-
-    def __init__(self) -> None:
-        self._found: list[weakref.ref[nn.Module]] = []
-        self._epoch = -1
-
-    def find(self) -> list[nn.Module]:
-        if (
-            self._epoch != UNITS.epoch
-        ):  # the search is slow, so an unrelated optimizer must not repeat it
-            self._found, self._epoch = list(map(weakref.ref, self._search())), UNITS.epoch
-        return [model for ref in self._found if (model := ref()) is not None]
-
-    def note_attached(self, module: nn.Module | None) -> None:
-        if module is not None and self._epoch != -1 and UNITS.outermost(module):
-            self._epoch = -1
-
-    def _search(self) -> list[nn.Module]:
-        parents: dict[int, list[nn.Module]] = {}
-        for module in existing_instances(nn.Module):
-            for child in vars(module).get("_modules", {}).values():
-                parents.setdefault(id(child), []).append(module)
-        tops = [top for unit in UNITS.all() if not unit.ancestors() for top in unit.modules]
-        around = {id(each): each for top in tops for each in parents.get(id(top), ())}
-        climbing = list(around.values())
-        for module in climbing:
-            new = [each for each in parents.get(id(module), ()) if id(each) not in around]
-            around.update((id(each), each) for each in new)
-            climbing += new
-        return [each for each in climbing if id(each) not in parents and each not in UNITS]
-
-
-PLAIN_MODELS = _PlainModels()

@@ -10,10 +10,12 @@ import torch
 from torch import nn
 
 from ...core.meeting import Excuse, meet
+from ...core.passes import is_between_passes
 from ...core.registry import UNITS, walk
 from ...core.tensors import is_dtensor, local
-from ...core.unit import Layout, Unit
-from ...patching.patcher import lend
+from ...core.unit import Unit
+from ...core.unit.params import DataParallel
+from ...patching.patcher import temporarily
 from ..requirements import require_for
 from .edits import Edits, keep_edits
 from .plain import PlainWeights, shown_as_plain
@@ -29,7 +31,7 @@ def summon_full_params(module: nn.Module, *, writeback: bool = True) -> Iterator
     """
     require_for(module, "summon_full_params", "fsdp1_entry", "fsdp2_entry")
     caller = f"summon_full_params({UNITS.path(module)})"
-    units = [unit for unit in _units_of(module) if not unit.is_switched_off]
+    units = [unit for unit in _units_of(module) if not unit.full_params.are_plain]
     with contextlib.ExitStack() as stack:
         if not writeback and (_units_of(module) or UNITS.around(module)):
             stack.enter_context(_restoring_other_tensors(module, units))
@@ -38,7 +40,7 @@ def summon_full_params(module: nn.Module, *, writeback: bool = True) -> Iterator
             why = "transformers' generate() would wait for the other ranks after each token"
             for each in walk(module):
                 if "_is_fsdp_managed_module" in vars(each):
-                    stack.enter_context(lend(each, why=why, _is_fsdp_managed_module=False))
+                    stack.enter_context(temporarily(each, why=why, _is_fsdp_managed_module=False))
         yield
 
 
@@ -56,11 +58,11 @@ def _summoned(units: list[Unit], caller: str, writeback: bool) -> Iterator[None]
     _leave(edits, ranks, caller)
 
 
-def _leave(edits: list[Edits], ranks: Layout | None, caller: str) -> None:
+def _leave(edits: list[Edits], ranks: DataParallel | None, caller: str) -> None:
     if edits and ranks is not None:
-        topic = f"summoned/{edits[0].unit.topic}"
+        topic = f"summoned/{edits[0].unit.meeting_key}"
         advice = " The edits that were made inside are dropped."
-        meet(ranks.groups, ranks.device, topic, f"Leaving {caller}", "", advice)
+        meet(ranks.process_groups, ranks.device, topic, f"Leaving {caller}", "", advice)
         keep_edits(edits, ranks, caller)
 
 
@@ -68,10 +70,10 @@ def needs_gathering(module: nn.Module) -> bool:
     """Whether a state dict of ``module`` would now lack whole, plain weights on stock torch."""
     outside = [unit for unit, _ in UNITS.owners_outside(module)]
     return any(
-        unit.has_dtensor_shards
-        or (unit in outside and unit.has_flat_shards() and not unit.is_gathered_on_request)
+        unit.params.are_dtensors
+        or (unit in outside and unit.params.are_flat() and not unit.unsharded.is_on_request)
         for unit, _ in UNITS.owners(module)
-        if not unit.is_switched_off
+        if not unit.full_params.are_plain
     )
 
 
@@ -85,7 +87,7 @@ def whole_on_the_cpu(
     ``unless`` is as for ``meet``.
     """
     caller = f"{UNITS.path(module)}.{name}()"
-    units = [unit for unit in _units_of(module) if not unit.is_switched_off]
+    units = [unit for unit in _units_of(module) if not unit.full_params.are_plain]
     _meet(units, caller, override, unless)
     weights = []
     for unit in units:
@@ -103,32 +105,36 @@ def _units_of(module: nn.Module) -> list[Unit]:
 
 def _meet(
     units: list[Unit], caller: str, override: str, unless: Excuse | None = None
-) -> Layout | None:
+) -> DataParallel | None:
     """Return the units' ranks; None if they have no weights."""
     for unit in units:
-        unit.settle()
-        if not (unit.is_gathered_on_request or unit.is_between_passes()):
+        unit.backward.recover()
+        if not (unit.unsharded.is_on_request or is_between_passes(unit)):
             raise RuntimeError(
                 f"torch_overrides: {caller} cannot run during a forward or a backward through "
                 f"{unit.path}. There, use torch_overrides.get_full_parameter."
             )
     groups: dict[Any, None] = {}
     for unit in units:
-        groups.update((group, None) for layout in unit.layouts() for group in layout.groups)
-        for shard in filter(is_dtensor, unit.parameters()):  # for tensor parallelism
+        groups.update(
+            (group, None)
+            for layout in unit.params.data_parallel()
+            for group in layout.process_groups
+        )
+        for shard in filter(is_dtensor, unit.params.sharded()):  # for tensor parallelism
             groups.update(dict.fromkeys(shard.device_mesh.get_all_groups()))  # type: ignore[attr-defined]
     if not groups:
         return None
-    device = next(layout.device for unit in units for layout in unit.layouts())
-    meet(groups, device, f"{caller}/{units[0].topic}", caller, override, unless=unless)
-    return Layout(tuple(groups), device)
+    device = next(layout.device for unit in units for layout in unit.params.data_parallel())
+    meet(groups, device, f"{caller}/{units[0].meeting_key}", caller, override, unless=unless)
+    return DataParallel(tuple(groups), device)
 
 
 @contextlib.contextmanager
 def _restoring_other_tensors(module: nn.Module, units: list[Unit]) -> Iterator[None]:
     """Drop edits of buffers, and of parameters in an outer summon or outside every unit."""
-    gathered = {(id(each.holder), each.name) for unit in units for each in unit.weights()}
-    flat = {id(param) for unit in units for param in unit.parameters()}
+    gathered = {(id(each.module), each.name) for unit in units for each in unit.params.infos()}
+    flat = {id(param) for unit in units for param in unit.params.sharded()}
     saved: dict[int, tuple[torch.Tensor, torch.Tensor]] = {
         id(param): (param, local(param).detach().clone())
         for holder in walk(module)

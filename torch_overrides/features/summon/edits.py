@@ -14,7 +14,8 @@ import torch.distributed as dist
 from ...core.passes import pause_watching, resume_watching
 from ...core.ranks import raise_together
 from ...core.registry import UNITS
-from ...core.unit import Layout
+from ...core.tracing import recorded
+from ...core.unit.params import DataParallel
 from .plain import PlainWeights
 
 
@@ -23,45 +24,46 @@ class Edits:
 
     def __init__(self, weights: PlainWeights) -> None:
         self.unit, self.weights = weights.unit, weights
-        self._pieces = [weight.piece().clone() for weight in self.unit.sharded_weights]
+        self._pieces = [weight.local_shard().clone() for weight in self.unit.params.weights]
         self._was_trainable = [param.requires_grad for param in weights.params]
 
     def problem(self, uses: Counter[int]) -> str | None:
         """Say why the edits cannot be kept. ``uses`` counts the weights that each parameter is."""
-        for place in self.unit.weights():
+        for place in self.unit.params.infos():
             at = place.position
-            weight, param = self.unit.sharded_weights[at], self.weights.params[at]
+            weight, param = self.unit.params.weights[at], self.weights.params[at]
             if param is None or param.shape != weight.shape or param.is_meta:
                 what = "was removed or resized. Do that before sharding"
             elif uses[id(param)] > 1:
                 what = "was tied to another weight. Do that before sharding"
-            elif _differ(weight.piece(), self._pieces[at]):
+            elif _differ(weight.local_shard(), self._pieces[at]):
                 what = "was changed through its shard, as by an optimizer. Do that outside"
             elif param.requires_grad != self._was_trainable[at] and weight.shard is None:
                 what = "was frozen or unfrozen, but is in a flat parameter. Pass use_orig_params"
             else:
                 continue
-            return f"{UNITS.path(place.holder)}.{place.name} {what}"
+            return f"{UNITS.path(place.module)}.{place.name} {what}"
         return None
 
-    def keep(self, ranks: Layout) -> None:
+    def keep(self, ranks: DataParallel) -> None:
         unit, params = self.unit, self.weights.params
         if not params:
             return
-        values = unit.gather_full_params()
+        with recorded("all_gather_to_find_edits", unit.path):
+            values = unit.full_params.all_gather()
         edited = [_differ(value, param) for value, param in zip(values, params)]
         for at, param in enumerate(params):
             if edited[at]:
                 values[at].copy_(param)
-        for group in ranks.groups:
+        for group in ranks.process_groups:
             edited = _share(values, edited, group, ranks.device)
         is_frozen_anew = [each.requires_grad for each in params] != self._was_trainable
         if not (any(edited) or is_frozen_anew):
             return
         pause_watching([unit])
         if any(edited):
-            unit.release()  # a copy that a forward has kept is out of date
-        for at, weight in enumerate(unit.sharded_weights):
+            unit.unsharded.reshard()  # a copy that a forward has kept is out of date
+        for at, weight in enumerate(unit.params.weights):
             if edited[at]:
                 weight.load(values[at])
             if params[at].requires_grad != self._was_trainable[at]:
@@ -69,7 +71,7 @@ class Edits:
         resume_watching([unit])
 
 
-def keep_edits(edits: list[Edits], ranks: Layout, caller: str) -> None:
+def keep_edits(edits: list[Edits], ranks: DataParallel, caller: str) -> None:
     """Every rank must call this."""
     with torch.inference_mode(False), torch.no_grad():
         uses = Counter(id(param) for each in edits for param in each.weights.params)

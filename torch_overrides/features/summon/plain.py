@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -14,8 +14,10 @@ from ...core.module_hooks import FORWARD_TABLES, do_nothing, sharding_hooks
 from ...core.passes import WATCHERS, Watcher, pause_watching, resume_watching
 from ...core.registry import UNITS
 from ...core.tensors import in_backward
-from ...core.unit import Unit, Weight
-from ...patching.patcher import lend
+from ...core.tracing import recorded
+from ...core.unit import Unit
+from ...core.unit.params import ParamInfo
+from ...patching.patcher import temporarily
 
 
 class PlainWeights:
@@ -25,7 +27,7 @@ class PlainWeights:
         self.unit = unit
         self.params: list[Any] = [
             nn.Parameter(value, weight.parameter.requires_grad)
-            for value, weight in zip(values, unit.sharded_weights)
+            for value, weight in zip(values, unit.params.weights)
         ]
         """By position. After ``shown``, any that the user assigned in their place."""
 
@@ -33,8 +35,8 @@ class PlainWeights:
     def gather(cls, unit: Unit) -> PlainWeights:
         pause_watching([unit])  # which brings edits of a gathered copy to the shard
         resume_watching([unit])
-        with torch.inference_mode(False), torch.no_grad():
-            return cls(unit, unit.gather_full_params())
+        with recorded("all_gather", unit.path), torch.inference_mode(False), torch.no_grad():
+            return cls(unit, unit.full_params.all_gather())
 
     def on_the_cpu(self) -> PlainWeights:
         return PlainWeights(self.unit, [param.detach().cpu() for param in self.params])
@@ -44,8 +46,8 @@ class PlainWeights:
         unit = self.unit
         places = [
             place
-            for place, shown in zip(unit.weights(), unit.shown_weights())
-            if shown is not None and unit.still_owns(place)
+            for place, shown in zip(unit.params.infos(), unit.params.on_modules())
+            if shown is not None and unit.params.still_owns(place)
         ]
         with contextlib.ExitStack() as stack:
             stack.callback(resume_watching, [unit])
@@ -54,15 +56,15 @@ class PlainWeights:
             for place in places:
                 stack.enter_context(self._put(place))
             for place in {place.position: place for place in reversed(places)}.values():
-                name = f"{UNITS.path(place.holder)}.{place.name}"
+                name = f"{UNITS.path(place.module)}.{place.name}"
                 _refuse_gradients(self.params[place.position], name, caller)
             yield
 
     @contextlib.contextmanager
-    def _put(self, place: Weight) -> Iterator[None]:
+    def _put(self, place: ParamInfo) -> Iterator[None]:
         """FSDP1 keeps its views in the module's ``__dict__``, where they would hide a parameter."""
         name, param = place.name, self.params[place.position]
-        attributes, registered = vars(place.holder), place.holder._parameters
+        attributes, registered = vars(place.module), place.module._parameters
         view, shard = attributes.pop(name, None), registered.get(name)
         registered[name] = param
         try:
@@ -81,12 +83,14 @@ class PlainWeights:
 @contextlib.contextmanager
 def shown_as_plain(weights: list[PlainWeights], caller: str) -> Iterator[None]:
     units = [each.unit for each in weights]
-    stand_ins = {outer for unit in units for outer in unit.ancestors() if outer.stands_in}
+    stand_ins = {outer for unit in units for outer in unit.ancestors() if outer.nesting.is_stand_in}
     with contextlib.ExitStack() as stack:
         for each in weights:
             stack.enter_context(each.shown(caller))
         for stand_in in stand_ins:
-            stack.enter_context(lend(stand_in, why="some of its units are", is_switched_off=True))
+            stack.enter_context(
+                temporarily(stand_in.full_params, why="some of its units are", are_plain=True)
+            )
         refusal = _RefuseBackward(caller)
         WATCHERS.insert(0, refusal)
         stack.callback(WATCHERS.remove, refusal)
@@ -100,8 +104,10 @@ def _switched_off(unit: Unit) -> Iterator[None]:
         for module in unit.modules
         for table, key in sharding_hooks(module, FORWARD_TABLES)
     ]
-    flags = {"is_switched_off": True, "is_gathered_on_request": True}
-    with lend(unit, why="it is summoned", **flags), unit.switched_off():
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(temporarily(unit.full_params, why="it is summoned", are_plain=True))
+        stack.enter_context(temporarily(unit.unsharded, why="it is summoned", is_on_request=True))
+        stack.enter_context(unit.full_params.bypassing_fsdp())
         for table, key, _ in hooks:
             table[key] = do_nothing  # in its place, since the user may add and remove others
         try:
@@ -134,7 +140,7 @@ class _RefuseBackward(Watcher):
     def __init__(self, caller: str) -> None:
         self._caller = caller
 
-    def pause(self, units: list[Unit]) -> None:
+    def pause(self, units: Sequence[Unit]) -> None:
         for unit in units if in_backward() else ():
-            if unit.is_switched_off and not unit.stands_in:
+            if unit.full_params.are_plain and not unit.nesting.is_stand_in:
                 _refuse(unit.path, self._caller)

@@ -1,0 +1,45 @@
+"""A unit's side of a backward.
+
+[Note: Who finalises a backward]
+At its end, a backward must wait for its reductions and make its units idle. Stock FSDP1 leaves
+that to the root, so it never happens if the root did not run. Here it is done for the units through
+which the backward entered, and for no others: those may be awaiting a backward of their own, as a
+generator does while its discriminator trains.
+"""
+
+from __future__ import annotations
+
+import abc
+
+
+class Backward(abc.ABC):
+    first_node = 0
+    """The number of the first autograd node of the unit's latest forward."""
+
+    @abc.abstractmethod
+    def has_weights(self) -> bool:
+        """Whether the weights that the forward saved are still in memory."""
+
+    @abc.abstractmethod
+    def prepare(self) -> None:
+        """Run FSDP's pre-backward hook, unless it has run."""
+
+    @abc.abstractmethod
+    def keep_unsharded(self) -> None:
+        """As ``prepare``, and neither reshard nor reduce until this backward ends."""
+
+    @abc.abstractmethod
+    def return_to_forward(self, backward_follows: bool) -> None:
+        """Make the unit idle after a ``torch.autograd.grad`` inside another unit's forward."""
+
+    @abc.abstractmethod
+    def is_expected(self) -> bool:
+        """Return whether a forward has left a post-backward hook on the unit's parameter."""
+
+    @abc.abstractmethod
+    def cancel(self) -> None:
+        """Undo what a forward set up for a backward that will not come."""
+
+    @abc.abstractmethod
+    def recover(self) -> None:
+        """If the tree's last backward raised, drop its gradients and make the units idle."""

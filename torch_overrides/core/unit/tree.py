@@ -1,0 +1,52 @@
+"""The state that the units below one root share."""
+
+from __future__ import annotations
+
+import warnings
+import weakref
+from typing import Any, Generic, TypeVar
+
+U = TypeVar("U")
+"""The class of the units."""
+
+
+class Tree(Generic[U]):
+    """What the units that were initialised together share.
+
+    It holds them strongly only while a pass runs, so that a child never keeps its root alive.
+    """
+
+    def __init__(self, members: list[U] | None = None) -> None:
+        self.members = None if members is None else weakref.WeakSet(members)
+        """None until they are initialised. A unit that is attached after that stays apart."""
+        self.running_pass: Any = None
+        """The ``ForwardPass`` of core/passes.py, while there is one."""
+        self.awaiting: weakref.WeakKeyDictionary[U, None] = weakref.WeakKeyDictionary()
+        """The entry units whose backward has yet to come."""
+        self.shared: weakref.WeakSet[U] = weakref.WeakSet()
+        """The units that more than one of those entries ran."""
+        self.in_backward: dict[U, None] = {}
+        """The units that the running backward has reached, with all below them."""
+        self.unsynced: weakref.WeakKeyDictionary[U, None] = weakref.WeakKeyDictionary()
+        """The units with gradients left by no_sync, in an order that all ranks share."""
+        self.failed_backward: str | None = None
+        """The model whose backward raised, until the next forward has warned of it."""
+
+    @classmethod
+    def adopting(cls, units: list[Any]) -> Tree[Any]:
+        """Make one tree of ``units``, which takes over what their former trees had left to do."""
+        tree: Tree[Any] = cls(units)
+        for former in dict.fromkeys(unit.tree for unit in units):
+            tree.unsynced.update(former.unsynced)
+            tree.failed_backward = tree.failed_backward or former.failed_backward
+        for unit in units:
+            unit.tree = tree
+        return tree
+
+    def warn_of_failed_backward(self) -> None:
+        model, self.failed_backward = self.failed_backward, None  # first: warnings may be errors
+        warnings.warn(
+            f"The last backward through {model} did not finish, so its gradients are dropped, "
+            "with any accumulated before it. Repeat the whole step.",
+            stacklevel=1,
+        )

@@ -1,0 +1,114 @@
+"""An FSDP1 unit's side of a backward."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch.distributed.fsdp import _runtime_utils
+from torch.distributed.fsdp._common_utils import HandleTrainingState, TrainingState
+
+from ...core.tensors import (
+    in_backward,
+)
+from ...core.unit.backward import Backward
+from ..handles import (
+    HOOK_STATE,
+    handles_of,
+    is_unsharded,
+    reshards_after_forward,
+)
+
+if TYPE_CHECKING:
+    from . import Fsdp1Unit
+
+
+class Fsdp1Backward(Backward):
+    def __init__(self, unit: Fsdp1Unit) -> None:
+        super().__init__()
+        self._unit, self._fsdp = unit, unit.fsdp
+        self.reduces_at_the_end = False
+        """Whether ``keep_unsharded`` has taken away the hook that would reduce."""
+        self.has_hook_on_a_leaf = False
+        """Whether the unit is frozen, and its post-backward hook is on an input that is a leaf."""
+
+    def has_weights(self) -> bool:
+        handle = self._fsdp._handle
+        if not handle.uses_sharded_strategy:
+            return not (handle._uses_param_mixed_precision or handle._offload_params)
+        return is_unsharded(handle) and not handle._prefetched
+
+    def prepare(self) -> None:
+        fsdp = self._fsdp
+        _runtime_utils._pre_backward_hook(fsdp, fsdp, fsdp._handle, None)
+
+    def keep_unsharded(self) -> None:
+        handle = self._fsdp._handle
+        if handle._training_state is HandleTrainingState.BACKWARD_POST:
+            self.reopen()
+        self.prepare()
+        if self._unit.tree.running_pass is not None:
+            return  # it is a torch.autograd.grad, which reduces nothing
+        self.remove_post_backward_hook()
+        self.reduces_at_the_end = True
+
+    def remove_post_backward_hook(self) -> None:
+        flat_param, self.has_hook_on_a_leaf = self._fsdp._handle.flat_param, False
+        if HOOK_STATE in flat_param.__dict__:
+            flat_param.__dict__.pop(HOOK_STATE)[-1].remove()
+
+    @torch.enable_grad()
+    def reopen(self) -> None:
+        """Prepare a unit again that the backward of another forward has already closed."""
+        fsdp, handle = self._fsdp, self._fsdp._handle
+        # Gather as a forward does, which rebuilds the parameter views that were dropped.
+        handle._training_state = HandleTrainingState.FORWARD
+        self.cancel()
+        _runtime_utils._unshard(fsdp, handle, fsdp._unshard_stream, fsdp._pre_unshard_stream)
+        _runtime_utils._register_post_backward_hook(fsdp, handle)
+        handle._needs_pre_backward_unshard = handle._prefetched = True
+        handle._ran_pre_backward_hook = False
+        fsdp.training_state = TrainingState.IDLE
+
+    def return_to_forward(self, backward_follows: bool) -> None:
+        for handle in handles_of([self._unit]):
+            # Stock torch keeps the weights for that backward too.
+            self._unit.make_idle(free=not backward_follows and reshards_after_forward(handle))
+            handle._ran_pre_backward_hook, handle._needs_pre_backward_unshard = False, True
+            if "_saved_grad_shard" in handle.flat_param.__dict__ and handle.flat_param.grad is None:
+                handle.flat_param.grad = handle.flat_param.__dict__.pop("_saved_grad_shard")
+        finished = self._fsdp._exec_order_data.handles_post_forward_order
+        if prefetched := [each for each in finished if each._prefetched]:
+            for unit in self._unit.tree.members or ():
+                if unit.fsdp._handle in prefetched and unit.is_idle():
+                    unit.make_idle(free=reshards_after_forward(unit.fsdp._handle))
+
+    def recover(self) -> None:
+        """Make the tree's units idle if its backward raised, and so was never finalised."""
+        tree = self._unit.tree
+        if not tree.in_backward or in_backward():
+            return
+        tree.failed_backward = next(iter(tree.in_backward)).path
+        for unit in tree.in_backward:
+            unit.make_idle()
+            unit.backward.cancel()
+            unit.backward.reduces_at_the_end = False
+            for flat_param in (handle.flat_param for handle in handles_of([unit])):
+                flat_param.__dict__.pop("_saved_grad_shard", None)
+                flat_param._post_backward_called = False
+                for param in (flat_param, *unit.params.sharded()):
+                    param.grad = None
+        tree.in_backward = {}
+
+    def is_expected(self) -> bool:
+        handle = self._fsdp._handle
+        return handle is not None and HOOK_STATE in handle.flat_param.__dict__
+
+    def cancel(self) -> None:
+        handle = self._fsdp._handle
+        if handle is None or handle._training_state is HandleTrainingState.SUMMON_FULL_PARAMS:
+            return
+        self._unit.backward.remove_post_backward_hook()
+        handle._needs_pre_backward_unshard = False
+        if handle._skipped_use_sharded_views and handle._training_state is HandleTrainingState.IDLE:
+            self._unit.make_idle(free=False)

@@ -1,0 +1,87 @@
+"""The sharded parameters of an FSDP1 unit."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch import nn
+from torch.distributed.fsdp._common_utils import HandleTrainingState
+
+from ...core.tensors import (
+    is_alias_of,
+    is_dtensor,
+)
+from ...core.unit.params import DataParallel, ParamInfo, Params
+from ...core.unit.weights import count_tensors_sharing
+from ..handles import (
+    handles_of,
+)
+from ..weights import sharded_weights
+
+if TYPE_CHECKING:
+    from . import Fsdp1Unit
+
+
+class Fsdp1Params(Params):
+    are_dtensors = False
+
+    def __init__(self, unit: Fsdp1Unit) -> None:
+        super().__init__()
+        self._unit, self._fsdp = unit, unit.fsdp
+        self.weights = sharded_weights(unit, unit.fsdp._handle)
+
+    def infos(self) -> list[ParamInfo]:
+        if self._fsdp._handle is None:
+            return []
+        flat_param = self._fsdp._handle.flat_param
+        weights = [
+            ParamInfo(info.module, info.param_name, at)
+            for at, info in enumerate(flat_param._param_infos)
+        ]
+        positions = {(id(each.module), each.name): each.position for each in weights}
+        return weights + [
+            ParamInfo(
+                info.module, info.param_name, positions[id(info.prim_module), info.prim_param_name]
+            )
+            for info in flat_param._shared_param_infos
+        ]
+
+    def sharded(self) -> list[torch.Tensor]:
+        return [
+            param
+            for each in handles_of([self._unit])
+            for param in each.flat_param._params or [each.flat_param]
+        ]
+
+    def data_parallel(self) -> list[DataParallel]:
+        groups = (self._fsdp.process_group, self._fsdp.__dict__.get("_inter_node_pg"))
+        return [DataParallel(tuple(filter(None, groups)), self._fsdp.compute_device)]
+
+    def still_owns(self, weight: ParamInfo) -> bool:
+        holder, name = weight.module, weight.name
+        current = holder.__dict__.get(name, holder._parameters.get(name))
+        if current is None or self._unit.full_params.are_summoned() or is_dtensor(current):
+            return True
+        if isinstance(current, nn.Parameter):
+            return hasattr(current, "_fsdp_flattened")
+        is_resharded = torch._C._has_storage(current) and not current.untyped_storage().size()
+        return is_resharded or current._base is self._fsdp._handle.flat_param
+
+    def are_flat(self) -> bool:
+        return any(handle.uses_sharded_strategy for handle in handles_of([self._unit]))
+
+    def point_at_shards(self) -> bool:
+        handle = self._fsdp._handle
+        is_idle = handle is not None and handle._training_state is HandleTrainingState.IDLE
+        return is_idle and not handle._prefetched
+
+    def are_aliased(self) -> bool:
+        if self._fsdp._handle is None:  # while inference runs inside a summon
+            return False
+        flat_param = self._fsdp._handle.flat_param
+        shard = flat_param._local_shard
+        own = (shard, flat_param, *self.sharded(), *(flat_param._shared_params or ()))
+        return count_tensors_sharing(shard) > len(
+            {id(each) for each in own if is_alias_of(each, shard)}
+        )

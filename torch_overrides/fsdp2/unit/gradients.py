@@ -1,0 +1,73 @@
+"""The gradients of an FSDP2 unit."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import torch
+
+from ...core.tensors import (
+    in_backward,
+    sharded_over,
+)
+from ...core.unit.gradients import Gradients, LocalGradient, NotReduced
+from ...patching.patcher import temporarily
+from ..param_groups import (
+    param_groups_of,
+)
+
+if TYPE_CHECKING:
+    from . import Fsdp2Unit
+
+
+class Fsdp2Gradients(Gradients):
+    def __init__(self, unit: Fsdp2Unit) -> None:
+        super().__init__()
+        self._unit, self._state = unit, unit.state
+
+    def local_shards_are_empty(self) -> bool:
+        return False  # an empty DTensor shard has a gradient like any other
+
+    def may_be_on_other_ranks(self) -> bool:
+        return False
+
+    def are_unreduced(self) -> bool:
+        is_accumulating = (
+            self._unit in self._unit.tree.unsynced or not self._unit.is_idle() or in_backward()
+        )
+        return not is_accumulating and any(
+            param._unsharded_param.grad is not None
+            for group in param_groups_of(self._state)
+            if group.is_unsharded and group.reduce_grads
+            for param in group.fsdp_params
+        )
+
+    def reduce(self) -> None:
+        # Torch reduces them at the end of any backward that it has joined, even an empty one.
+        with torch.inference_mode(False):
+            nothing = torch.zeros((), requires_grad=True)
+            nothing.register_hook(
+                lambda _: self._state._register_root_post_backward_final_callback()
+            )
+            nothing.backward()
+
+    def local_shards(self, positions: list[int]) -> Iterator[LocalGradient]:
+        for param in map(self._unit.params.fsdp_params().__getitem__, positions):
+            copy_grad = getattr(param.__dict__.get("_unsharded_param"), "grad", None)
+            if copy_grad is not None or param.unsharded_accumulated_grad is not None:
+                raise NotReduced
+            shard = param.sharded_param
+            gradient = None if shard.grad is None else shard.grad._local_tensor
+            yield LocalGradient(shard, gradient, sharded_over(shard))
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for group in param_groups_of(*(unit.state for unit in self._unit.subtree())):
+                off = {"reduce_grads": False, "all_reduce_grads": False}
+                stack.enter_context(
+                    temporarily(group, why="as set_requires_gradient_sync does", **off)
+                )
+            yield
