@@ -223,23 +223,27 @@ class TestOtherModels(RankTest):
 
     @pytest.mark.slowest
     def test_an_optimizer_steps_while_another_thread_wraps(self):
-        param, errors, done = nn.Parameter(torch.zeros(1)), [], threading.Event()
-        optimizer = torch.optim.SGD([param], lr=1)
+        """Each new optimizer has the checks for mistakes go through all the units."""
+        units, errors, steps, done = [wrap(Leaf())], [], [], threading.Event()
+        param = nn.Parameter(torch.zeros(1))
+        param.grad = torch.ones(1)
 
         def step():
             try:
                 while not done.is_set():
-                    optimizer.step()
-            except RuntimeError as error:
+                    torch.optim.SGD([param], lr=1).step()
+                    steps.append(len(units))
+            except Exception as error:
                 errors.append(error)
 
         thread = threading.Thread(target=step)
         sys.setswitchinterval(1e-5)
         thread.start()
-        units = [wrap(Leaf()) for _ in range(100)]
+        while not errors and (len(units) < 100 or len(set(steps)) < 10):
+            units.append(wrap(nn.Sequential(Leaf(), Leaf())))
         done.set()
         thread.join()
-        self.assertEqual((errors, len(units)), ([], 100))
+        self.assertEqual(errors, [])
 
 
 if __name__ == "__main__":

@@ -10,12 +10,13 @@ from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
     run_tests,
+    subtest,
 )
 
 import torch_overrides
 from harness.case import RankTest, apis, device
 from harness.features import FEATURES
-from harness.models import WIDTH, Leaf, rootless, shard
+from harness.models import DEFAULT, WIDTH, Leaf, rootless, shard
 from harness.twins import Twins, through
 
 
@@ -41,7 +42,22 @@ class TestSideEffects(RankTest):
         twins.train(steps=3)
         return sizes
 
-    @pytest.mark.slow
+    def graphs_of_a_compiled_wrapper(self, api):
+        graphs = []
+        torch._dynamo.reset()
+        model = Twins(api, **DEFAULT[api]).model
+        compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph)
+        for _ in range(3):
+            compiled(torch.ones(2, WIDTH, device=device())).sum().backward()
+        return [len(each.graph.nodes) for each in graphs]
+
+    @pytest.mark.standalone
+    @parametrize("api", apis())
+    def test_torch_compile_gives_stocks_graphs(self, api):
+        ours = self.graphs_of_a_compiled_wrapper(api)
+        torch_overrides.revert()
+        self.assertEqual(ours, self.graphs_of_a_compiled_wrapper(api))
+
     @pytest.mark.standalone
     @parametrize("api", apis())
     @parametrize("whole", [True, False])
@@ -60,11 +76,11 @@ class TestSideEffects(RankTest):
                 twins.train(through(name))
 
     @pytest.mark.standalone
-    @pytest.mark.slowest
-    def test_a_thousand_models_are_freed(self):
+    @parametrize("count", [20, subtest(1000, decorators=[pytest.mark.slowest])])
+    def test_models_are_freed(self, count):
         alive, x = weakref.WeakSet(), torch.ones(WIDTH, device=device())
-        for index in range(1000):
-            api = 2 if index >= 500 and FEATURES["fsdp2"] else 1
+        for index in range(count):
+            api = 2 if index >= count // 2 and FEATURES["fsdp2"] else 1
             # Stock FSDP1 leaks without this option, and after a forward that gets no backward.
             options = {"use_orig_params": True} if api == 1 else {}
             plain = Small(Leaf(), nn.Linear(WIDTH, 1)).to(device())

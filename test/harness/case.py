@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import importlib
 import logging
 import multiprocessing
@@ -43,6 +44,7 @@ def backend_for(world_size):
 
 
 def start_rank(rank, world_size, store_file):
+    gc.freeze()  # or each collection, and each search for modules, goes through all of torch
     if FORCES_NCCL:  # NCCL lets ranks share a GPU only if it takes them for different hosts
         os.environ["NCCL_HOSTID"] = f"rank{rank}"
     warnings.simplefilter("error", MistakeWarning)  # a false alarm is a bug

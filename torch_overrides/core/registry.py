@@ -256,13 +256,16 @@ def unwrapped(module: nn.Module) -> nn.Module:
     return module if inner is None else unwrapped(inner)
 
 
-def existing_instances(cls: type) -> list[Any]:
-    """Find the FSDP objects that were built before the overrides applied."""
+def existing_instances(cls: type, older: object = None) -> list[Any]:
+    """Search the whole process, as for the units that were built before the overrides applied.
+
+    ``older`` is an object that was made at about the time of those wanted, or before.
+    """
     if not dist.is_initialized():  # then there are none, and the search is not free
         return []
     objects = gc.get_objects()
-    # gc.freeze() hides objects; an instance, being younger, is hidden only if its class is.
-    if gc.get_freeze_count() and id(cls) not in map(id, objects):
+    # gc.freeze() hides all objects up to some age, so the younger ones only if it hides this one.
+    if gc.get_freeze_count() and id(cls if older is None else older) not in map(id, objects):
         gc.unfreeze()
         objects = gc.get_objects()
         gc.freeze()

@@ -32,11 +32,12 @@ class _PlainModels:
             self._epoch = -1
 
     def _search(self) -> list[nn.Module]:
+        units = [unit for unit in UNITS.all() if not unit.ancestors()]
+        tops = [top for unit in units for top in unit.modules]
         parents: dict[int, list[nn.Module]] = {}
-        for module in existing_instances(nn.Module):
+        for module in existing_instances(nn.Module, older=units[0].module) if units else ():
             for child in vars(module).get("_modules", {}).values():
                 parents.setdefault(id(child), []).append(module)
-        tops = [top for unit in UNITS.all() if not unit.ancestors() for top in unit.modules]
         around = {id(each): each for top in tops for each in parents.get(id(top), ())}
         climbing = list(around.values())
         for module in climbing:
