@@ -18,21 +18,22 @@ def print_status(as_json: bool) -> int:
     found = status()
     if as_json:
         overrides = {
-            each.name: {
-                "active": found[each.name].active,
-                "state": found[each.name].state,
-                "reason": found[each.name].reason,
-                "summary": each.symptom,
+            override.name: {
+                "active": found[override.name].active,
+                "state": found[override.name].state,
+                "reason": found[override.name].reason,
+                "summary": override.symptom,
             }
-            for each in OVERRIDES
+            for override in OVERRIDES
         }
         report = {"version": __version__, "torch": torch_version, "overrides": overrides}
         print(json.dumps(report, indent=2))
         return 0
     print(f"torch_overrides {__version__} on torch {torch_version}")
-    for each in OVERRIDES:
-        why_not = found[each.name].reason and f" ({found[each.name].reason})"
-        print(f"{each.name:18} {found[each.name].state:12} for: {each.symptom}{why_not}")
+    for override in OVERRIDES:
+        state, reason = found[override.name].state, found[override.name].reason
+        why_not = f" ({reason})" if reason else ""
+        print(f"{override.name:18} {state:12} for: {override.symptom}{why_not}")
     return 0
 
 

@@ -1,1 +1,1 @@
-"""What a unit, a tree and a pass are. Knows neither FSDP API."""
+"""Units, trees, passes and meetings, defined without reference to FSDP1 or FSDP2."""

@@ -27,8 +27,8 @@ next_node_number: Callable[[], int] = torch.autograd._get_sequence_nr
 """Autograd numbers its nodes as a forward makes them, and a backward runs the highest first."""
 
 _MOST_OBJECTS_SEARCHED = 10_000
-"""An output may refer to something huge, such as a data set. The nearest objects come first."""
-_HOLD_NO_OUTPUTS = (
+"""An output may refer to something huge, such as a data set, so only the nearest are searched."""
+_TYPES_NOT_SEARCHED = (
     type,
     nn.Module,
     types.ModuleType,
@@ -50,7 +50,7 @@ def hook_hidden_outputs(unit: Unit, output: object) -> None:
     """Hook what FSDP misses: the base of a view, and tensors inside the user's own objects."""
     if torch.is_grad_enabled() and not in_backward():
         items = output if isinstance(output, tuple) and type(output) is tuple else [output]
-        hidden = [each for each in items if type(each) is not torch.Tensor or each._is_view()]
+        hidden = [item for item in items if type(item) is not torch.Tensor or item._is_view()]
         prepare_on_gradient([unit], hidden, already_hooked=set())
 
 
@@ -73,14 +73,17 @@ def prepare_on_gradient(
 def nodes_of(tensor: torch.Tensor) -> list[Node]:
     """Return the nodes to hook. If a view is changed in place, only its base's node still runs."""
     with contextlib.suppress(RuntimeError):  # a view that a change of its base has made unusable
-        nodes = (each.grad_fn for each in (tensor, tensor._base) if each is not None)
+        nodes = (source.grad_fn for source in (tensor, tensor._base) if source is not None)
         return [node for node in nodes if node is not None]
     return []
 
 
 def call_before(node: Node, action: Callable[[Unit], None], units: Sequence[Unit]) -> None:
-    """A node's hooks run after its tensor's, so FSDP's own keep their order."""
-    # Weakly, because the garbage collector cannot see a cycle through the autograd graph.
+    """Call ``action`` with each of ``units`` just before the backward runs ``node``.
+
+    A node's hooks run after its tensor's, so FSDP's own hooks keep their order.
+    """
+    # Weak references, because the garbage collector cannot see cycles through the autograd graph.
     references = [weakref.ref(unit) for unit in units]
     node.register_prehook(functools.partial(_for_each, action, references))
 
@@ -89,7 +92,7 @@ def _for_each(
     action: Callable[[Unit], None], references: list[weakref.ref[Unit]], _gradients: object
 ) -> None:
     for reference in references:
-        # A unit that takes a gradient inside its own forward has its weights.
+        # A unit that takes a gradient inside its own forward is unsharded already.
         if (unit := reference()) is not None and not unit.forward.is_running():
             action(unit)
 
@@ -107,10 +110,10 @@ def _prepare(unit: Unit) -> None:
 def _search(objects: list[object]) -> list[torch.Tensor]:
     """Find tensors in attributes, slots and containers alike, without running the user's code."""
     found, seen = [], set()
-    for each in itertools.islice(objects, _MOST_OBJECTS_SEARCHED):
-        if issubclass(type(each), torch.Tensor):
-            found.append(each)
-        elif id(each) not in seen and not issubclass(type(each), _HOLD_NO_OUTPUTS):
-            seen.add(id(each))
-            objects += filter(gc.is_tracked, gc.get_referents(each)[:_MOST_OBJECTS_SEARCHED])
+    for value in itertools.islice(objects, _MOST_OBJECTS_SEARCHED):
+        if issubclass(type(value), torch.Tensor):
+            found.append(value)
+        elif id(value) not in seen and not issubclass(type(value), _TYPES_NOT_SEARCHED):
+            seen.add(id(value))
+            objects += filter(gc.is_tracked, gc.get_referents(value)[:_MOST_OBJECTS_SEARCHED])
     return found  # type: ignore[return-value]

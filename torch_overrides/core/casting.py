@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,15 +13,20 @@ from .tensors import tensors_in
 
 
 class CastOnRefusal(TorchFunctionMode):
+    """Retry with all floating-point operands in ``dtype`` if mixing it with another raises."""
+
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__()
         self._dtype = dtype
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
         try:
             return func(*args, **(kwargs or {}))
         except (RuntimeError, ValueError):
-            dtypes = {each.dtype for each in tensors_in([args, kwargs]) if each.is_floating_point()}
+            tensors = tensors_in([args, kwargs])
+            dtypes = {tensor.dtype for tensor in tensors if tensor.is_floating_point()}
             if self._dtype not in dtypes or len(dtypes) == 1:
                 raise
         args, kwargs = _apply_to_tensors(self._cast, (args, kwargs or {}))

@@ -16,7 +16,7 @@ from ..patching.patcher import Function
 
 is_compiling = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
 is_tracing = getattr(torch.compiler, "is_dynamo_compiling", is_compiling)
-"""Cheaper, and true only in code that dynamo is tracing."""
+"""Cheaper than ``is_compiling``, and true only in code that dynamo is tracing."""
 
 _traced_modules: set[str] = set()
 
@@ -32,7 +32,10 @@ def traced(function: Function) -> Function:
 
 @functools.cache
 def keep_wrappers_out_of_graphs() -> None:
-    """Call once a unit exists. Any earlier, dynamo may be halfway through importing FSDP."""
+    """Put our files on dynamo's skip list, as soon as dynamo is imported.
+
+    Call this once a unit exists. Any earlier, dynamo may be halfway through importing FSDP.
+    """
     wrapt.register_post_import_hook(_skip_wrappers, "torch._dynamo")
 
 

@@ -1,7 +1,7 @@
-"""Wait for a unit's other ranks before a gather that stock torch would not issue.
+"""Wait for a unit's other ranks before a collective that stock torch would not issue.
 
 A rank that starts a collective alone hangs, and leaves the process group unusable. So it first
-waits on the group's store, where it can give up without harm.
+waits on the process group's store, where it can give up without harm.
 """
 
 from __future__ import annotations
@@ -10,7 +10,6 @@ import collections
 import warnings
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -22,55 +21,62 @@ from .unit import Unit
 
 WARN_AFTER_SECONDS = 10.0
 
-_rendezvous: weakref.WeakKeyDictionary[Any, Rendezvous] = weakref.WeakKeyDictionary()
-_units_built: weakref.WeakKeyDictionary[Any, collections.Counter[str]] = weakref.WeakKeyDictionary()
+_rendezvous: weakref.WeakKeyDictionary[dist.ProcessGroup, Rendezvous] = weakref.WeakKeyDictionary()
+_units_built: weakref.WeakKeyDictionary[object, collections.Counter[str]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 Excuse = Callable[[], bool]
+"""Returns whether some rank has a good reason not to come to a meeting."""
 
 
 class CalledOff(Exception):
     """The meeting is not needed after all."""
 
 
-def number_unit(module: torch.nn.Module, group: Any) -> str:
-    """Count a new unit among those of its class on ``group``: two models may share every name."""
-    counts = _units_built.setdefault(group, collections.Counter())
+def number_unit(module: torch.nn.Module, process_group: object) -> str:
+    """Return a number for a new unit, counted by its module's class and its process group.
+
+    Its path is not enough for a meeting key, because two models may share every name.
+    """
+    counts = _units_built.setdefault(process_group, collections.Counter())
     counts[type(module).__name__] += 1
     return str(counts[type(module).__name__])
 
 
 def meet(
-    groups: Iterable[Any],
+    process_groups: Iterable[dist.ProcessGroup],
     device: torch.device,
-    topic: str,
+    key: str,
     caller: str,
     override: str,
     advice: str = "",
     unless: Excuse | None = None,
 ) -> None:
-    """Return once every rank of ``groups`` has come about ``topic``, or raise RuntimeError.
+    """Return once all ranks of ``process_groups`` have called this with the same ``key``.
+
+    Raise RuntimeError on a timeout. Its message names the operation ``caller`` and the ``override``
+    that the user could disable, and ends with ``advice``.
 
     Raise ``CalledOff`` as soon as ``unless()`` says that a rank has a good reason not to come.
     """
-    for group in dict.fromkeys(groups):
-        timeout = timeout_for(group, device)
-        if missing := attend(group, topic, timeout, _need(caller), unless=unless).missing:
+    for process_group in dict.fromkeys(process_groups):
+        timeout = timeout_for(process_group, device)
+        if missing := attend(process_group, key, timeout, _need(caller), unless=unless).missing:
             _call_off_if(unless)  # another rank may have noticed first, and left
             raise RuntimeError(_explain_absence(caller, missing, timeout, override) + advice)
 
 
 def meet_to_reduce(unit: Unit) -> None:
-    """Call before the first backward that reduces only because we ran an inner module's call."""
+    """Hold a meeting before the first backward that reduces only because of an inner call."""
     if not unit.calls.has_met_to_reduce:
-        layout, caller = (
-            unit.params.data_parallel()[0],
-            f"A backward through a layer of {unit.path}",
-        )
+        data_parallel = unit.params.data_parallel()[0]
+        caller = f"A backward through a layer of {unit.path}"
         advice = " For an input's gradient on one rank, use torch.autograd.grad."
         meet(
-            layout.process_groups,
-            layout.device,
+            data_parallel.process_groups,
+            data_parallel.device,
             f"reduce/{unit.meeting_key}",
             caller,
             "calls",
@@ -100,19 +106,21 @@ def _explain_absence(caller: str, missing: list[int], timeout: float, override: 
 
 
 def attend(
-    group: Any,
-    topic: str,
+    process_group: dist.ProcessGroup,
+    key: str,
     timeout: float,
     need: str,
     note: Note | None = None,
     unless: Excuse | None = None,
 ) -> Attendance:
-    """Wait for the group's other ranks. A long wait warns, and gives ``need`` as the reason."""
-    if group.size() == 1 or dist.get_backend(group) == "fake":
+    """Wait for the other ranks. A long wait warns, and gives ``need`` as the reason."""
+    if process_group.size() == 1 or dist.get_backend(process_group) == "fake":
         return Attendance([], {})
-    store = dist.distributed_c10d._get_process_group_store(group)
-    if group not in _rendezvous:
-        _rendezvous[group] = Rendezvous(store, dist.get_process_group_ranks(group), dist.get_rank())
+    store = dist.distributed_c10d._get_process_group_store(process_group)
+    if process_group not in _rendezvous:
+        _rendezvous[process_group] = Rendezvous(
+            store, dist.get_process_group_ranks(process_group), dist.get_rank()
+        )
     has_warned = False
 
     def warn_once(waited: float, missing: Callable[[], list[int]]) -> None:
@@ -126,18 +134,23 @@ def attend(
                 stacklevel=1,
             )
 
-    with recorded("meeting", topic):
-        return _rendezvous[group].attend(topic, timeout, note, warn_once)
+    with recorded("meeting", key):
+        return _rendezvous[process_group].attend(key, timeout, note, warn_once)
 
 
-def timeout_for(group: Any, device: torch.device) -> float:
+def timeout_for(process_group: dist.ProcessGroup, device: torch.device) -> float:
+    """Return the user's timeout in seconds or, by default, half that of the process group."""
     if (seconds := timeout_seconds()) is not None:
         return seconds
-    backend = None if dist.get_backend(group) == "fake" else group._get_backend(device)
+    backend = (
+        None if dist.get_backend(process_group) == "fake" else process_group._get_backend(device)
+    )
     options = getattr(backend, "options", None)  # a third-party backend has none
     return getattr(options, "_timeout", dist.default_pg_timeout).total_seconds() / 2
 
 
 def name_ranks(ranks: list[int]) -> str:
-    listed = ", ".join(map(str, ranks[:16])) + (f" and {len(ranks) - 16} more" * (len(ranks) > 16))
-    return f"rank{'s' * (len(ranks) > 1)} {listed}"
+    listed = ", ".join(map(str, ranks[:16]))
+    if len(ranks) > 16:
+        listed += f" and {len(ranks) - 16} more"
+    return f"ranks {listed}" if len(ranks) > 1 else f"rank {listed}"

@@ -19,7 +19,7 @@ TABLES = (
 _SHARDING_CODE = ("torch_overrides.", "torch.distributed.fsdp._fully_shard.")
 
 
-def function_of(hook: Any) -> Any:
+def function_of(hook: object) -> Any:
     return getattr(hook, "func", hook)  # a functools.partial has no name of its own
 
 
@@ -34,7 +34,10 @@ def sharding_hooks(
 
 
 def has_users_forward_hooks(module: nn.Module) -> bool:
-    """Torch's own, as for tensor parallelism or weight norm, keep no activation for a loss."""
+    """Return whether a forward hook or pre-hook is from outside torch and this package.
+
+    Torch's own, as for tensor parallelism or weight norm, keep no activation for a loss.
+    """
     tables = (module._forward_hooks, module._forward_pre_hooks, _global_forward_hooks)
     sources = (_source_of(hook) for table in tables for hook in table.values())
     return any(not source.startswith(("torch.", "torch_overrides.")) for source in sources)
@@ -45,9 +48,10 @@ def has_users_pre_hooks(module: nn.Module) -> bool:
     return any(not source.startswith(("torch.", "torch_overrides.")) for source in sources)
 
 
-def _source_of(hook: Any) -> str:
+def _source_of(hook: object) -> str:
+    """Return the name of the Python module that defines ``hook``."""
     return getattr(function_of(hook), "__module__", None) or ""
 
 
 def do_nothing(*_args: Any, **_kwargs: Any) -> None:
-    """Stands in for a hook or a method that must not run for a while."""
+    """Replaces a hook or a method that must not run for a while."""

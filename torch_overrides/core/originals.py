@@ -11,7 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 
 class Original:
-    """One parameter as it was before sharding. This outlives it, and does not keep it alive."""
+    """A record of one parameter before sharding. It does not keep the parameter alive."""
 
     def __init__(self, param: torch.Tensor) -> None:
         self.had_gradient = param.grad is not None
@@ -19,7 +19,7 @@ class Original:
 
     def places(self) -> list[tuple[nn.Module, str]]:
         """Return each module that held it, with its name there. A tied weight has several."""
-        return [(holder, name) for ref, name in self._places if (holder := ref()) is not None]
+        return [(module, name) for ref, name in self._places if (module := ref()) is not None]
 
 
 _by_parameter = WeakIdKeyDictionary()
@@ -29,26 +29,30 @@ _by_module = WeakIdKeyDictionary()
 def record(modules: Iterable[nn.Module], params: Iterable[torch.Tensor]) -> None:
     """Call just before FSDP takes ``params`` from ``modules``."""
     taken = set(map(id, params))
-    for holder in modules:
-        for name, param in holder._parameters.items():
+    for module in modules:
+        for name, param in module._parameters.items():
             if param is not None and id(param) in taken:
                 if param not in _by_parameter:
                     _by_parameter[param] = Original(param)
                 original = _by_parameter[param]
-                original._places.append((weakref.ref(holder), name))
-                _by_module.setdefault(holder, {})[name] = original
+                original._places.append((weakref.ref(module), name))
+                _by_module.setdefault(module, {})[name] = original
 
 
 def original_of(param: torch.Tensor) -> Original | None:
-    """For a parameter that something, such as an optimizer, has held since before sharding."""
+    """Return the record of a parameter that, say, an optimizer has held since before sharding."""
     return _by_parameter.get(param)
 
 
-def original_at(holder: nn.Module, name: str) -> Original | None:
-    return _by_module.get(holder, {}).get(name)
+def original_at(module: nn.Module, name: str) -> Original | None:
+    """Return the record of the parameter that was ``module``'s ``name`` before sharding."""
+    return _by_module.get(module, {}).get(name)
 
 
 def gradient_hook_tables(tensor: torch.Tensor) -> list[Sized]:
-    """Return the tables themselves, so that a hook that is removed later leaves these too."""
+    """Return the tensor's non-empty tables of gradient hooks.
+
+    They are not copies, so a hook that the user removes later disappears from them too.
+    """
     tables = (tensor._backward_hooks, tensor._post_accumulate_grad_hooks)
     return [table for table in tables if table]

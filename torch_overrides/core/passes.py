@@ -1,4 +1,4 @@
-"""One forward through a tree of units, and the watchers that must know when FSDP is at work."""
+"""A forward through a tree of units, and the watchers that pause while FSDP uses a unit."""
 
 from __future__ import annotations
 
@@ -12,17 +12,22 @@ from .unit import Unit
 class Watcher:
     """Watches kept units between the times that FSDP uses them."""
 
-    def pause(self, units: Sequence[Unit]) -> None: ...
+    def pause(self, units: Sequence[Unit]) -> None:
+        """Stop watching ``units``, which FSDP is about to use."""
 
     def refresh(self, units: Sequence[Unit], purpose: str) -> None:
-        """Free stale copies, with the other ranks. ``purpose`` has ``{}`` for the first unit."""
+        """Reshard the ``units`` if their unsharded parameters are stale, as all ranks then do.
 
-    def resume(self, units: Sequence[Unit]) -> None: ...
+        ``purpose`` says what needs them, for messages, with ``{}`` for the first unit's name.
+        """
+
+    def resume(self, units: Sequence[Unit]) -> None:
+        """Start watching the kept ones among ``units`` again."""
 
 
 WATCHERS: list[Watcher] = []
 FORWARD, INNER_CALL = FORWARDS = ("a forward of {}", "a call in {}")
-"""Purposes of a ``refresh``."""
+"""Values for the ``purpose`` of ``Watcher.refresh``."""
 
 
 def is_between_passes(unit: Unit) -> bool:
@@ -31,7 +36,10 @@ def is_between_passes(unit: Unit) -> bool:
 
 
 def pause_watching(units: Sequence[Unit], refresh_for: str | None = None) -> None:
-    """Call before FSDP uses ``units``, and ``resume_watching`` after, even if this raises."""
+    """Call before FSDP uses ``units``, and ``resume_watching`` after, even if this raises.
+
+    With ``refresh_for``, also call ``Watcher.refresh`` with that purpose.
+    """
     for watcher in WATCHERS:
         watcher.pause(units)
         if refresh_for is not None:
@@ -48,10 +56,14 @@ class BackwardSetup:
 
     def __init__(self, entry: Unit) -> None:
         self._entry, self._finished = entry, entry.forward.count_finished()
-        self._unarmed = [unit for unit in entry.subtree() if not unit.backward.is_expected()]
+        self._units_without_hook = [
+            unit for unit in entry.subtree() if not unit.backward.is_expected()
+        ]
+        """The units that have no post-backward hook from an earlier forward."""
 
     def erase(self) -> None:
-        for unit in self._unarmed:
+        """Undo what has been set up for a backward since this object was made."""
+        for unit in self._units_without_hook:
             unit.backward.cancel()
         # Otherwise the next backward would prefetch this forward's units.
         self._entry.forward.forget_finished(self._finished)
@@ -63,14 +75,17 @@ class ForwardPass:
     def __init__(self, entry: Unit, is_recomputed: bool = False) -> None:
         self.entry, self.is_recomputed = entry, is_recomputed
         self.cleanup = contextlib.ExitStack()
-        """What torch has been lent for as long as the pass lasts."""
+        """Restores, when the pass ends, what was set temporarily on torch's objects."""
         self._finished = entry.forward.count_finished()
         is_part = not entry.nesting.has_always_been_root and not is_recomputed
-        self._footprint = BackwardSetup(entry) if is_part else None
+        self._backward_setup = BackwardSetup(entry) if is_part else None
         self._tree, entry.tree.running_pass = entry.tree, self
 
     def begin(self) -> None:
-        """Apart from ``__init__``, since this may raise and the pass must still be ended."""
+        """Pause the watch, and reshard stale units.
+
+        This is not in ``__init__``, because it may raise, and the pass must then still be ended.
+        """
         if self._is_outermost_use():
             pause_watching(self.entry.subtree(), refresh_for=FORWARD)
 
@@ -78,6 +93,7 @@ class ForwardPass:
         return not (self.is_recomputed or self.entry.calls.running)
 
     def has_freed_weights(self) -> bool:
+        """Return whether any unit has resharded during this pass."""
         return self.entry.forward.has_resharded_since(self._finished)
 
     def end(self, backward_follows: bool) -> None:
@@ -85,7 +101,7 @@ class ForwardPass:
         self.cleanup.close()
         if backward_follows:
             self._tree.awaiting[self.entry] = None
-        elif self._footprint is not None:
-            self._footprint.erase()
+        elif self._backward_setup is not None:
+            self._backward_setup.erase()
         if self._is_outermost_use():
             resume_watching(self.entry.subtree())

@@ -9,7 +9,6 @@ import threading
 import traceback
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -20,41 +19,46 @@ from .meeting import attend, name_ranks, timeout_for
 from .rendezvous import Note
 from .unit import Unit
 
-_NOT_THE_USERS = tuple(f"{Path(each).parent}/" for each in (torch.__file__, Path(__file__).parent))
-_LIBRARIES = tuple(sysconfig.get_path(each) for each in ("stdlib", "purelib"))
+_TORCH_AND_OUR_FOLDERS = tuple(
+    f"{Path(path).parent}/" for path in (torch.__file__, Path(__file__).parent)
+)
+_LIBRARY_FOLDERS = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib"))
 
 
 def is_on() -> bool:
     return ACTIVATION.is_working("fsdp1_rank_check") or ACTIVATION.is_working("fsdp2_rank_check")
 
 
-def compare(unit: Unit, doing: str, groups: Iterable[Any]) -> None:
-    """Raise RuntimeError unless every rank of ``groups`` is ``doing`` the same to ``unit``.
+def compare(unit: Unit, doing: str, process_groups: Iterable[dist.ProcessGroup]) -> None:
+    """Raise RuntimeError unless all ranks of ``process_groups`` are ``doing`` this to ``unit``.
 
-    ``doing`` has ``{}`` for the unit's name.
+    ``doing`` describes the action, with ``{}`` in place of the unit's name.
     """
     mine = doing.format(unit.path)
-    for group in groups:
-        timeout = timeout_for(group, unit.params.data_parallel()[0].device)
+    for process_group in process_groups:
+        timeout = timeout_for(process_group, unit.params.data_parallel()[0].device)
         note = Note(f"{mine}#{unit.number}", _users_line())
         need = f"rank {dist.get_rank()} is {mine}"
-        missing, notes = attend(group, "check", timeout, need, note)
+        missing, notes = attend(process_group, "check", timeout, need, note)
         if missing or notes:
             doings = {
-                rank: (*each.compared.rsplit("#", 1), each.remark) for rank, each in notes.items()
+                rank: (*theirs.compared.rsplit("#", 1), theirs.remark)
+                for rank, theirs in notes.items()
             }
             raise RuntimeError(_report(doings, missing, timeout))
 
 
-def _report(doings: dict[int, Any], missing: list[int], timeout: float) -> str:
+def _report(doings: dict[int, tuple[str, ...]], missing: list[int], timeout: float) -> str:
+    """Write the error. ``doings`` has each rank's action, unit number and source line."""
     ranks = collections.defaultdict(list)
     for rank, doing in doings.items():
         ranks[doing].append(rank)
-    needs_numbers = len({each[:2] for each in ranks}) > len({each[0] for each in ranks})
-    lines = [
-        f"  {name_ranks(alike)}: {what}{f' (unit number {count})' * needs_numbers}, from {line}"
-        for (what, count, line), alike in ranks.items()
-    ]
+    # Show the unit numbers only if they tell apart two actions that read the same.
+    needs_numbers = len({doing[:2] for doing in ranks}) > len({doing[0] for doing in ranks})
+    lines = []
+    for (what, number, line), alike in ranks.items():
+        which = f" (unit number {number})" if needs_numbers else ""
+        lines.append(f"  {name_ranks(alike)}: {what}{which}, from {line}")
     if missing:
         lines.append(f"  {name_ranks(missing)}: reached no FSDP collective within {timeout:g} s")
     return "\n".join(
@@ -67,13 +71,14 @@ def _report(doings: dict[int, Any], missing: list[int], timeout: float) -> str:
 
 
 def _users_line() -> str:
+    """Return ``file:line`` of the innermost frame in the user's code, or else in a library."""
     # On a GPU, backward runs on a thread that has none of the user's frames.
     main = sys._current_frames()[threading.main_thread().ident or 0]
-    places = [
+    locations = [
         (frame.f_code.co_filename, line)
         for start in (sys._getframe(), main)
         for frame, line in traceback.walk_stack(start)
-        if not frame.f_code.co_filename.startswith((*_NOT_THE_USERS, "<frozen"))
+        if not frame.f_code.co_filename.startswith((*_TORCH_AND_OUR_FOLDERS, "<frozen"))
     ]
-    own = [place for place in places if not place[0].startswith(_LIBRARIES)]
-    return "{}:{}".format(*(own or places or [("?", 0)])[0])
+    own = [location for location in locations if not location[0].startswith(_LIBRARY_FOLDERS)]
+    return "{}:{}".format(*(own or locations or [("?", 0)])[0])

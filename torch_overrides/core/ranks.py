@@ -14,33 +14,34 @@ from .unit.params import DataParallel
 
 
 def data_parallel_around(part: nn.Module) -> list[DataParallel]:
-    """Return the layouts of the units in ``part`` or, if it has none, of those around it."""
+    """Return the data-parallel ranks of the units in ``part`` or, if none, of those around it."""
     units = UNITS.within(part) or UNITS.ancestors(part)
-    return list(dict.fromkeys(layout for unit in units for layout in unit.params.data_parallel()))
+    found = (data_parallel for unit in units for data_parallel in unit.params.data_parallel())
+    return list(dict.fromkeys(found))
 
 
 def meeting_key_around(part: nn.Module) -> str:
-    """Tell the model of ``part`` from others of its class, for a meeting."""
+    """Return a meeting key that tells the model of ``part`` from others of its class."""
     return (UNITS.within(part) or UNITS.ancestors(part))[0].meeting_key
 
 
-def gather_objects(values: list[Any], groups: Sequence[Any]) -> list[Any]:
+def gather_objects(values: list[Any], process_groups: Sequence[dist.ProcessGroup]) -> list[Any]:
     """Concatenate every rank's ``values``."""
-    for group in groups:
-        gathered: list[Any] = [None] * group.size()
-        dist.all_gather_object(gathered, values, group=group)
-        values = [value for each in gathered for value in each]
+    for process_group in process_groups:
+        gathered: list[Any] = [None] * process_group.size()
+        dist.all_gather_object(gathered, values, group=process_group)
+        values = [value for of_one_rank in gathered for value in of_one_rank]
     return values
 
 
-def raise_together(problem: str | None, layout: DataParallel | None) -> None:
+def raise_together(problem: str | None, data_parallel: DataParallel | None) -> None:
     """Raise ``ValueError`` on every rank if any has a problem, so that none is left waiting."""
-    if layout is not None:
-        anyone = torch.tensor([int(problem is not None)], device=layout.device)
-        for group in layout.process_groups:
-            dist.all_reduce(anyone, dist.ReduceOp.MAX, group=group)
+    if data_parallel is not None:
+        anyone = torch.tensor([int(problem is not None)], device=data_parallel.device)
+        for process_group in data_parallel.process_groups:
+            dist.all_reduce(anyone, dist.ReduceOp.MAX, group=process_group)
         if anyone.item():
             mine = [] if problem is None else [f"{problem} (seen on rank {dist.get_rank()})"]
-            problem = gather_objects(mine, layout.process_groups)[0]
+            problem = gather_objects(mine, data_parallel.process_groups)[0]
     if problem is not None:
         raise ValueError(problem)

@@ -27,17 +27,22 @@ class _Link(NamedTuple):
     top: weakref.ref[nn.Module]
     """The enclosing unit's module."""
     path: Path
+    """The names of the submodules that lead from ``top`` down to the linked module."""
 
 
 class Registry:
-    """Goes by identity throughout, because modules such as torchmetrics' redefine == and hash()."""
+    """All live units of the process.
+
+    Modules are compared by identity, because some, such as torchmetrics', redefine == and hash().
+    """
 
     def __init__(self) -> None:
         self.epoch = 0
         """Rises whenever something cached about a tree of units may be out of date."""
         self.count_added = 0
+        """How often ``add`` has been called."""
         self.ignored: Any = WeakIdKeyDictionary()
-        """By a unit's module, the tensors that FSDP was told to leave alone. Those are held
+        """Maps a unit's module to the tensors that FSDP was told to ignore. The tensors are held
         strongly, because ``module.to()`` refuses a DTensor that has a weak reference."""
         self.listeners: list[Callable[[Any], None]] = []
         self.class_listeners: list[Callable[[type], None]] = []
@@ -46,6 +51,7 @@ class Registry:
         self._links: dict[int, list[_Link]] = {}
         self._linked: dict[int, weakref.ref[nn.Module]] = {}
         self._searched = True
+        """Whether the links of all units have been renewed since the last ``add``."""
 
     def __contains__(self, module: nn.Module) -> bool:
         return id(module) in self._units
@@ -54,6 +60,7 @@ class Registry:
         return bool(self._units)
 
     def of(self, module: nn.Module) -> Unit | None:
+        """Return the unit that ``module`` itself is, if any."""
         return self._units.get(id(module))
 
     def around(self, module: nn.Module) -> Any:
@@ -61,7 +68,7 @@ class Registry:
         return self.of(module) or next(iter(self.parents(module)), None)
 
     def was_enclosed(self, module: nn.Module) -> bool:
-        """Whether a unit has ever enclosed it. Unlike ``parents``, this searches nothing."""
+        """Return whether a unit has ever enclosed ``module``. Unlike ``parents``, this is O(1)."""
         return id(module) in self._links
 
     def all(self, kind: type = object) -> list[Any]:
@@ -88,14 +95,18 @@ class Registry:
     def subscribe(
         self, listener: Callable[[Any], None], kind: type = object, present: bool = True
     ) -> Callable[[], None]:
-        """Call ``listener`` with every unit of a kind, present and future. Returns how to stop."""
+        """Call ``listener`` with each future unit of a kind, and each existing one if ``present``.
+
+        Return a function that unsubscribes.
+        """
 
         def listen(unit: Unit) -> None:
             if isinstance(unit, kind):
                 listener(unit)
 
-        for unit in self.all(kind) if present else ():
-            listener(unit)
+        if present:
+            for unit in self.all(kind):
+                listener(unit)
         self.listeners.append(listen)
         return partial(self.listeners.remove, listen)
 
@@ -119,10 +130,13 @@ class Registry:
         return [top, *(module for _, module in self.region(top) if module not in self)]
 
     def outermost(self, top: nn.Module) -> list[nn.Module]:
-        """Return the units' modules in ``top``, itself included, that no other in it encloses."""
-        return [top] if top in self else [each for _, each in self.region(top) if each in self]
+        """Return the modules of the outermost units in ``top``, which may be ``top`` itself."""
+        if top in self:
+            return [top]
+        return [module for _, module in self.region(top) if module in self]
 
     def within(self, *tops: nn.Module) -> list[Any]:
+        """Return every unit in ``tops``, including any that is one of ``tops`` itself."""
         units = dict.fromkeys(self.of(module) for top in tops for module in walk(top))
         return [unit for unit in units if unit is not None]
 
@@ -153,20 +167,20 @@ class Registry:
         ]
         outside = [unit for unit in self.ancestors(*around) if id(unit.modules[0]) not in inside]
         owned = (
-            (unit, [weight for weight in unit.params.infos() if id(weight.module) in inside])
+            (unit, [info for info in unit.params.infos() if id(info.module) in inside])
             for unit in outside
         )
-        return [(unit, weights) for unit, weights in owned if weights]
+        return [(unit, infos) for unit, infos in owned if infos]
 
     def owners(self, part: nn.Module) -> list[tuple[Any, list[ParamInfo]]]:
-        """Return each unit, in ``part`` or around it, that owns weights of it, with those."""
+        """Return each unit in or around ``part`` that owns weights of it, with those weights."""
         inside = {id(module) for module in walk(part)}
         owned = {
-            unit: [weight for weight in unit.params.infos() if id(weight.module) in inside]
+            unit: [info for info in unit.params.infos() if id(info.module) in inside]
             for unit in self.within(part)
         }
         owned.update(self.owners_outside(part))
-        return [(unit, weights) for unit, weights in owned.items() if weights]
+        return [(unit, infos) for unit, infos in owned.items() if infos]
 
     def path(self, module: nn.Module) -> str:
         """Name ``module`` as the unwrapped model does, starting from the model's class."""
@@ -183,6 +197,7 @@ class Registry:
         return ".".join([name, *unwrapped_path(steps)])
 
     def _link_regions(self, *tops: nn.Module) -> None:
+        """Link each module in the ``region`` of each of ``tops`` up to that top."""
         for top in tops:
             for path, module in self.region(top):
                 if id(module) not in self._links:
@@ -197,6 +212,7 @@ class Registry:
         del self._links[key], self._linked[key]
 
     def _verified_links(self, module: nn.Module) -> list[_Link]:
+        """Return the links of ``module``, after dropping those that no longer lead to it."""
         links = self._links.get(id(module), [])
         for link in list(links):
             top = link.top()
@@ -212,7 +228,7 @@ UNITS = Registry()
 
 
 class RegisteredUnit(Unit):
-    """The part of ``Unit`` that the registry answers, for both APIs."""
+    """The methods of ``Unit`` that the registry can answer for both APIs."""
 
     @property
     def path(self) -> str:
@@ -227,13 +243,13 @@ class RegisteredUnit(Unit):
 
 def owns_weights_of(unit: Unit, module: nn.Module) -> bool:
     """Return whether ``module`` has weights of ``unit``, and the user has replaced none."""
-    inside = {id(each) for each in UNITS.plain(module)}
-    weights = [each for each in unit.params.infos() if id(each.module) in inside]
-    return bool(weights) and all(map(unit.params.still_owns, weights))
+    inside = {id(inner) for inner in UNITS.plain(module)}
+    infos = [info for info in unit.params.infos() if id(info.module) in inside]
+    return bool(infos) and all(map(unit.params.still_owns, infos))
 
 
 def walk(top: nn.Module) -> list[nn.Module]:
-    """As ``top.modules()``, which a model may have shadowed with an attribute of that name."""
+    """Return what ``top.modules()`` yields. A model may have shadowed that method."""
     found: dict[int, nn.Module] = {}
     stack: list[Any] = [top]
     while stack:
@@ -257,14 +273,15 @@ def unwrapped(module: nn.Module) -> nn.Module:
 
 
 def existing_instances(cls: type, older: object = None) -> list[Any]:
-    """Search the whole process, as for the units that were built before the overrides applied.
+    """Find all instances of ``cls``, such as units built before the overrides applied.
 
     ``older`` is an object that was made at about the time of those wanted, or before.
     """
     if not dist.is_initialized():  # then there are none, and the search is not free
         return []
     objects = gc.get_objects()
-    # gc.freeze() hides all objects up to some age, so the younger ones only if it hides this one.
+    # gc.freeze() hides the objects that existed when it was called. If an object that is older than
+    # the wanted ones is visible, they are too, and there is no need to unfreeze.
     if gc.get_freeze_count() and id(cls if older is None else older) not in map(id, objects):
         gc.unfreeze()
         objects = gc.get_objects()

@@ -22,7 +22,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 _LONGEST_SLEEP_SECONDS = 0.1
-_DISAGREEMENT = 2**32  # what a rank whose note differs adds to the counter, above the count
+_DISAGREEMENT = 2**32
+"""A rank whose note differs adds this to the counter too. The lower bits count the ranks."""
 _OPEN, _ALL_HERE, _COMPLETE, _FAILED = "open", "all here", "complete", "failed"
 
 
@@ -30,39 +31,47 @@ class Note(NamedTuple):
     """What a rank is about to do."""
 
     compared: str
+    """The text that must be the same on all ranks."""
     remark: str
+    """More for the error message, which may differ by rank."""
 
 
 class Attendance(NamedTuple):
     missing: list[int]
     """The ranks that did not come in time; empty if the meeting is complete."""
     notes: dict[int, Note]
-    """Those of the ranks that came, but only if they differ or a rank is missing."""
+    """The notes of the ranks that came; empty unless the notes differ or a rank is missing."""
 
 
 class Rendezvous:
-    """One rank's side of all the meetings of one group."""
+    """One rank's side of all the meetings of one process group."""
 
     def __init__(self, store: Any, ranks: list[int], rank: int) -> None:
+        """``store`` is a ``dist.Store``, or an object with the same methods."""
         self.store, self.ranks, self.rank = store, ranks, rank
-        # Sibling groups from split_group share a store prefix on torch 2.6 to 2.9.
+        # Sibling process groups from split_group share a store prefix on torch 2.6 to 2.9.
         self._prefix = f"torch_overrides/{hashlib.sha256(str(ranks).encode()).hexdigest()[:16]}"
         self._own_token = uuid.uuid4().hex if rank == ranks[0] else None
         self._agreed_token: str | None = None
         self._completed = 0
         """How many meetings were complete. This is the same on all ranks."""
         self._abandoned: list[_Attempt] = []
+        """The attempts that this rank has left, whose keys are deleted after the next success."""
 
     def attend(
         self,
-        topic: str,
+        key: str,
         timeout: float,
         note: Note | None = None,
         while_waiting: Callable[[float, Callable[[], list[int]]], None] = lambda *_: None,
     ) -> Attendance:
-        """``while_waiting`` gets the seconds so far, and a function that lists who is missing."""
+        """Wait up to ``timeout`` seconds for all ranks to come with the same ``key``.
+
+        At each poll, ``while_waiting`` gets the seconds so far, and a function that lists the
+        missing ranks.
+        """
         start, token = time.monotonic(), self._token()
-        attempt = self._arrive(token, topic, note)
+        attempt = self._arrive(token, key, note)
         try:
             while (verdict := attempt.verdict()) in (_OPEN, _ALL_HERE):
                 waited = time.monotonic() - start
@@ -70,7 +79,7 @@ class Rendezvous:
                     attempt.decide(_ALL_HERE, _COMPLETE)
                 elif (latest := self._token()) != token:
                     self._abandoned.append(attempt)
-                    token, attempt = latest, self._arrive(latest, topic, note)
+                    token, attempt = latest, self._arrive(latest, key, note)
                 elif waited >= timeout:
                     break
                 else:
@@ -78,10 +87,11 @@ class Rendezvous:
                     # Polled, because a store's own wait logs errors when it times out.
                     time.sleep(min(waited / 8, _LONGEST_SLEEP_SECONDS))
         finally:
-            outcome = self._conclude(attempt, token, has_note=note is not None)
-        return outcome
+            attendance = self._conclude(attempt, token, has_note=note is not None)
+        return attendance
 
     def _token(self) -> str:
+        """Return the current token. See [Note: A store that outlives its job]."""
         if self._agreed_token is not None:
             return self._agreed_token
         key = f"{self._prefix}/token"
@@ -90,18 +100,19 @@ class Rendezvous:
             self.store.set(key, self._own_token)
         return self._own_token or found
 
-    def _arrive(self, token: str, topic: str, note: Note | None) -> _Attempt:
-        meeting = f"{self._prefix}/{token}/{self._completed}/{topic}"
-        number = max(
-            (each.number for each in self._abandoned if each.meeting == meeting), default=-1
-        )
-        while (attempt := _Attempt(self, meeting, number := number + 1)).verdict() != _OPEN:
-            pass
+    def _arrive(self, token: str, key: str, note: Note | None) -> _Attempt:
+        """Join the first attempt at this meeting that is still open, and is new to this rank."""
+        meeting = f"{self._prefix}/{token}/{self._completed}/{key}"
+        tried = (earlier.number for earlier in self._abandoned if earlier.meeting == meeting)
+        attempt = _Attempt(self, meeting, max(tried, default=-1) + 1)
+        while attempt.verdict() != _OPEN:
+            attempt = _Attempt(self, meeting, attempt.number + 1)
         if attempt.arrive(note) == len(self.ranks):
             attempt.decide(_OPEN, _ALL_HERE if self._agreed_token is None else _COMPLETE)
         return attempt
 
     def _conclude(self, attempt: _Attempt, token: str, has_note: bool) -> Attendance:
+        """Fail the attempt unless it is complete, in which case the last to leave deletes it."""
         verdict = _OPEN
         while verdict in (_OPEN, _ALL_HERE):
             verdict = attempt.decide(verdict, _FAILED)
@@ -120,6 +131,8 @@ class Rendezvous:
 
 
 class _Attempt:
+    """One try at a meeting, and its keys on the store."""
+
     def __init__(self, rendezvous: Rendezvous, meeting: str, number: int) -> None:
         self._store, self._ranks, self._rank = rendezvous.store, rendezvous.ranks, rendezvous.rank
         self.meeting, self.number = meeting, number
@@ -130,11 +143,11 @@ class _Attempt:
         return self.decide("", _OPEN)
 
     def decide(self, current: str, verdict: str) -> str:
-        """Return the verdict that holds, which is another if a rank was quicker."""
+        """Change the verdict if it is still ``current``, and return the one that holds now."""
         return self._store.compare_set(self._verdict, current, verdict).decode()
 
     def arrive(self, note: Note | None) -> int:
-        """Return how many ranks are here."""
+        """Count this rank in, and return how many ranks are here."""
         self._store.append(self._log, json.dumps([self._rank, note]) + "\n")
         disagrees = note is not None and (
             self._store.compare_set(self._first_note, "", note.compared) != note.compared.encode()
@@ -142,7 +155,7 @@ class _Attempt:
         return self._store.add(self._counter, 1 + _DISAGREEMENT * disagrees) % _DISAGREEMENT
 
     def leave(self) -> int:
-        """Return the arrivals and departures so far."""
+        """Count this rank out, and return the sum of the arrivals and departures so far."""
         return self._store.add(self._counter, 1) % _DISAGREEMENT
 
     def has_disagreement(self) -> bool:
@@ -156,7 +169,7 @@ class _Attempt:
 
     def missing(self) -> list[int]:
         came = self._read_log()
-        # If the last came just too late, there is no telling which that was.
+        # If the last rank came just too late, all are in the log, so name all the others.
         others = [rank for rank in self._ranks if rank != self._rank]
         return [rank for rank in others if rank not in came] or others
 

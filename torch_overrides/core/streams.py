@@ -1,13 +1,14 @@
-"""Order work between device streams. Each use has a race in the suite that needs it."""
+"""Order work between device streams. For each use, a test has a race that fails without it."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
+
+import torch
 
 
-def order_streams(*, first: Iterable[Any], then: Iterable[Any]) -> None:
-    """Have what is queued on ``then`` from now on wait for what ``first`` holds so far."""
+def order_streams(*, first: Iterable[torch.Stream], then: Iterable[torch.Stream]) -> None:
+    """Have future work on the streams ``then`` wait for the work now queued on ``first``."""
     earlier = list(first)
     for later in then:
         for stream in earlier:

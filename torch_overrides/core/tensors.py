@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import nn
 from torch.distributed.utils import _apply_to_tensors, _to_kwargs
 
-# torch's own accessors of ``tensor.data``, which features/watch does not see.
+# Torch's own accessors of ``tensor.data``. They bypass the ``data`` property of features/watch/.
 get_data: Callable[[torch.Tensor], torch.Tensor] = torch.Tensor.data.__get__  # type: ignore[attr-defined]
 set_data: Callable[[torch.Tensor, torch.Tensor], None] = torch.Tensor.data.__set__  # type: ignore[attr-defined]
 is_alias_of: Callable[[torch.Tensor, torch.Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
@@ -21,7 +22,7 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def _leaves(value: Any) -> Iterator[Any]:
+def _leaves(value: Any) -> Iterator[object]:
     # torch's own walkers rebuild each container, which not every output class allows.
     if isinstance(value, (dict, list, tuple, set)):
         for item in value.values() if isinstance(value, dict) else value:
@@ -33,12 +34,12 @@ def _leaves(value: Any) -> Iterator[Any]:
         yield value
 
 
-def tensors_in(container: Any) -> list[torch.Tensor]:
+def tensors_in(container: object) -> list[torch.Tensor]:
     """Return the tensors that FSDP would find in ``container``."""
     return [leaf for leaf in _leaves(container) if isinstance(leaf, torch.Tensor)]
 
 
-def expects_backward(output: Any) -> bool:
+def expects_backward(output: object) -> bool:
     """Whether ``output`` needs gradients, or has an object that may hide a tensor that does."""
     return torch.is_grad_enabled() and any(
         leaf.requires_grad
@@ -62,8 +63,9 @@ def split_off_tensors(
     def merge(replacements: list[Any]) -> tuple[list[Any], dict[str, Any]]:
         merged = dict(values)
         for key, new in zip(keys, replacements):
+            # If no tensor changed, keep the caller's own container, which the call may write to.
             if list(map(id, tensors_in(new))) != list(map(id, tensors_in(values[key]))):
-                merged[key] = new  # else keep the caller's own container, which may be written to
+                merged[key] = new
         return [merged[index] for index in range(len(args))], {key: merged[key] for key in kwargs}
 
     return [values[key] for key in keys], merge
@@ -71,9 +73,9 @@ def split_off_tensors(
 
 @contextlib.contextmanager
 def passing_on_writes(given: Any, cast: Any) -> Iterator[None]:
-    """What a call writes to the cast copy of a dict or a list goes to the caller's own as well.
+    """Repeat on the caller's dicts and lists what a call writes to their cast copies.
 
-    Each argument is a call's ``(args, kwargs)``.
+    ``given`` is the caller's ``(args, kwargs)``, and ``cast`` the same after FSDP's casts.
     """
     values = ([*args, *kwargs.values()] for args, kwargs in (given, cast))
     copies: list[tuple[Any, Any, Any]] = [
@@ -85,53 +87,61 @@ def passing_on_writes(given: Any, cast: Any) -> Iterator[None]:
     for own, copy, before in copies:
         if isinstance(own, list):
             uncast = {id(new): old for new, old in zip(before, own)}
-            own[:] = [uncast.get(id(each), each) for each in copy]
+            own[:] = [uncast.get(id(item), item) for item in copy]
             continue
-        own.update({key: each for key, each in copy.items() if before.get(key, own) is not each})
+        own.update({key: item for key, item in copy.items() if before.get(key, own) is not item})
         for key in before.keys() - copy.keys():
             del own[key]
 
 
 def call_with_tensors_apart(
-    runner: Callable[..., Any], module: Any, method: Callable[..., Any], args: Any, kwargs: Any
+    handler: Callable[..., Any],
+    module: nn.Module,
+    method: Callable[..., Any],
+    args: Any,
+    kwargs: Any,
 ) -> Any:
-    """Call ``runner(module, work, tensors)``, where ``work`` calls the method with new tensors."""
+    """Return ``handler(module, body, tensors)``.
+
+    ``tensors`` are the arguments that hold tensors. ``body`` takes replacements for them, and
+    calls ``method`` with those and the other arguments.
+    """
     tensors, merge = split_off_tensors(args, kwargs)
 
-    def work(prepared: list[Any]) -> Any:
+    def body(prepared: list[Any]) -> Any:
         merged_args, merged_kwargs = merge(prepared)
         with passing_on_writes((args, kwargs), (merged_args, merged_kwargs)):
             return method(*merged_args, **merged_kwargs)
 
-    return runner(module, work, tensors)
+    return handler(module, body, tensors)
 
 
 def full_tensor(value: Any) -> torch.Tensor:
-    """Gather a ShardedTensor or DTensor on every rank; return other tensors as they are."""
+    """All-gather a ShardedTensor or a DTensor; return other tensors as they are."""
     if hasattr(value, "full_tensor"):
-        is_offloaded = value.device.type != (kind := value.device_mesh.device_type)
-        return (
-            value.to(kind) if is_offloaded else value
-        ).full_tensor()  # NCCL gathers on GPUs only
+        if value.device.type != (mesh_device_type := value.device_mesh.device_type):
+            value = value.to(mesh_device_type)  # it is offloaded, and NCCL needs it on the GPU
+        return value.full_tensor()
     if not is_sharded_tensor(value):
         return value
-    group = value._process_group
-    device = dist.distributed_c10d._get_pg_default_device(group)
+    process_group = value._process_group
+    device = dist.distributed_c10d._get_pg_default_device(process_group)
     # ShardedTensor.gather() serves one rank only. The shards are disjoint, so a sum is exact.
-    whole = torch.zeros(value.size(), dtype=value.dtype, device=device)
+    full = torch.zeros(value.size(), dtype=value.dtype, device=device)
     for shard in value.local_shards():
         spans = zip(shard.metadata.shard_offsets, shard.metadata.shard_sizes)
-        whole[tuple(slice(start, start + size) for start, size in spans)] = shard.tensor
-    dist.all_reduce(whole, group=group)
-    return whole
+        full[tuple(slice(start, start + size) for start, size in spans)] = shard.tensor
+    dist.all_reduce(full, group=process_group)
+    return full
 
 
 def version_of(tensor: torch.Tensor) -> int:
+    """Return the version counter, or 0 for an inference tensor, which has none."""
     return 0 if tensor.is_inference() else tensor._version
 
 
 def local(tensor: Any) -> torch.Tensor:
-    """Return this rank's piece of a DTensor, and other tensors as they are."""
+    """Return the local shard of a DTensor, and other tensors as they are."""
     return tensor._local_tensor if is_dtensor(tensor) else tensor
 
 
@@ -142,35 +152,40 @@ def shares_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 
 def copy_views_of(output: Any, weights: list[torch.Tensor]) -> Any:
-    """FSDP frees a weight's memory under any view of it, and reading that crashes the process."""
+    """Return ``output`` with clones in place of the tensors that share memory with ``weights``.
+
+    Resharding frees a weight's memory under any view of it, and reading that crashes the process.
+    """
 
     def memory(tensor: torch.Tensor) -> int | None:
         tensor = local(tensor)
         return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else None
 
-    doomed = {memory(each) for each in weights if each is not None} - {None}
-    if not any(memory(each) in doomed for each in tensors_in(output)):
+    to_be_freed = {memory(weight) for weight in weights if weight is not None} - {None}
+    if not any(memory(tensor) in to_be_freed for tensor in tensors_in(output)):
         return output
-    return _apply_to_tensors(lambda each: each.clone() if memory(each) in doomed else each, output)
+    return _apply_to_tensors(
+        lambda tensor: tensor.clone() if memory(tensor) in to_be_freed else tensor, output
+    )
 
 
-def is_sharded_tensor(value: Any) -> bool:
+def is_sharded_tensor(value: object) -> bool:
     return isinstance(value, torch.Tensor) and hasattr(type(value), "local_shards")
 
 
-def is_dtensor(value: Any) -> bool:
+def is_dtensor(value: object) -> bool:
     return isinstance(value, torch.Tensor) and hasattr(type(value), "to_local")
 
 
 def on_device(args: Any, kwargs: Any, device: torch.device) -> tuple[Any, Any]:
-    """Move a forward's inputs as a root does."""
+    """Move a forward's inputs to ``device``, as a root does."""
     if all(tensor.device == device for tensor in tensors_in((args, kwargs))):
         return args, kwargs
     (args,), (kwargs,) = _to_kwargs(args, kwargs, device, False)
     return tuple(args), kwargs
 
 
-def sharded_over(tensor: Any) -> tuple[Any, ...]:
-    """Return the process groups whose ranks hold the other pieces of a DTensor."""
+def sharded_over(tensor: Any) -> tuple[dist.ProcessGroup, ...]:
+    """Return the process groups whose ranks hold the other shards of a DTensor."""
     split = [dim for dim, placement in enumerate(tensor.placements) if not placement.is_replicate()]
     return tuple(tensor.device_mesh.get_group(dim) for dim in split)

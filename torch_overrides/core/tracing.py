@@ -16,6 +16,7 @@ _logger = logging.getLogger("torch_overrides")
 
 @contextlib.contextmanager
 def recorded(action: str, subject: str) -> Iterator[None]:
+    """Log the action at debug level, and put a profiler range around it."""
     label = f"torch_overrides::{action} ({subject})"
     _logger.debug("%s", label)
     with torch.profiler.record_function(label):
@@ -25,12 +26,18 @@ def recorded(action: str, subject: str) -> Iterator[None]:
 def recording_adoption(
     unit: Unit, was_initialised: bool
 ) -> contextlib.AbstractContextManager[None]:
-    """Stock torch initialises the other inner units too, so those are no news."""
-    is_news = was_initialised and not unit.nesting.is_adopted
-    return recorded("adopt", unit.path) if is_news else contextlib.nullcontext()
+    """Record the adoption of a unit that was initialised on its own before.
+
+    Other inner units are not recorded, because stock torch initialises those too.
+    """
+    is_new_adoption = was_initialised and not unit.nesting.is_adopted
+    return recorded("adopt", unit.path) if is_new_adoption else contextlib.nullcontext()
 
 
 @functools.cache
 def log_once(message: str) -> None:
-    """Tell a program that may be correct what we did. Under ``-W error`` a warning would raise."""
+    """Tell the user what we did to a program that may well be correct.
+
+    This logs, because a warning would raise under ``-W error``.
+    """
     _logger.warning("torch_overrides: %s", message)

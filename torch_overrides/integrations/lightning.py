@@ -12,6 +12,7 @@ from typing import Any
 
 import torch.distributed as dist
 from torch import nn
+from torch.optim import Optimizer
 
 from _torch_overrides_switch import read_switch
 
@@ -96,13 +97,14 @@ def _set_up_any_stage(original: Function) -> Function:
 
 
 def _clip_in_the_trainer(original: Function) -> Function:
-    """The Trainer refuses gradient_clip_val by norm, because torch's function saw only shards."""
+    """The Trainer refuses to clip by norm, because stock torch's clipping sees only shards."""
 
     def clip_grad_by_norm(
-        self: Any, optimizer: Any, clip_val: float, *args: Any, **kwargs: Any
+        self: Any, optimizer: Optimizer, clip_val: float, *args: Any, **kwargs: Any
     ) -> None:
         if not ACTIVATION.is_working("clip_grad_norm"):
-            return original(self, optimizer, clip_val, *args, **kwargs)
+            original(self, optimizer, clip_val, *args, **kwargs)
+            return
         nn.utils.clip_grad_norm_(self.main_params(optimizer), clip_val)
 
     return clip_grad_by_norm
@@ -120,11 +122,12 @@ def _give_a_root(original: Function) -> Function:
 
 
 def _may_act_on(model: nn.Module) -> bool:
+    """Return whether ``model`` lacks a root, and the user has not opted out of getting one."""
     return lacks_root(model) and read_switch(OPT_OUT) is not False
 
 
 def _has_a_plain_top(model: nn.Module) -> bool:
-    """Whether all its gradients are reduced, although Fabric finds no FSDP wrapper on top."""
+    """Return whether all gradients are reduced, although Fabric finds no FSDP wrapper on top."""
     return bool(roots_in(model)) or (_may_act_on(model) and is_one_unit_in_effect(model))
 
 
@@ -132,7 +135,8 @@ def _make_root_if_wanted(model: nn.Module) -> None:
     if not _may_act_on(model):
         return
     if is_one_unit_in_effect(model):
-        return warn_when_a_root_is_needed(model)
+        warn_when_a_root_is_needed(model)
+        return
     try:
         root = root_of(make_root(model))
     except ValueError as error:  # the script did not ask for make_root, so it must not fail for it
@@ -164,7 +168,7 @@ def _clip_without_a_wrapper(original: Function) -> Function:
     def clip_gradients_norm(
         self: Any,
         module: nn.Module,
-        optimizer: Any,
+        optimizer: Optimizer,
         max_norm: float,
         norm_type: float = 2.0,
         *args: Any,
@@ -182,7 +186,7 @@ def _clip_without_a_wrapper(original: Function) -> Function:
 
 
 def _accumulate_without_a_wrapper(original: Function) -> Function:
-    """Fabric's no_backward_sync refuses a plain top module, or misses its own parameters."""
+    """Fabric's no_backward_sync refuses a plain top module, or misses that module's parameters."""
 
     def no_backward_sync(self: Any, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         enabled = args[0] if args else kwargs.get("enabled", True)

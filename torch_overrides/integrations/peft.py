@@ -7,6 +7,8 @@ import functools
 import sys
 from typing import Any
 
+from torch import nn
+
 from ..features.editing import editable_weights, has_flat_shards
 from ..patching.patcher import Function, Patcher, temporarily
 
@@ -16,12 +18,12 @@ _TUNERS = "peft.tuners.tuners_utils"
 def install(patcher: Patcher) -> None:
     tuner = sys.modules[_TUNERS].BaseTuner
     for name in ("merge_adapter", "unmerge_adapter"):
-        patcher.wrap(tuner, name, _merge_whole_weights)
+        patcher.wrap(tuner, name, _merge_full_weights)
     patcher.wrap(tuner, "_unload_and_optionally_merge", _refuse_on_shards, takes=["self", "merge"])
 
 
-def _merge_whole_weights(original: Function) -> Function:
-    """On FSDP1, PEFT would multiply flat pieces of the adapters, and add that to other pieces."""
+def _merge_full_weights(original: Function) -> Function:
+    """On stock FSDP1, PEFT multiplies the adapters' flat shards and adds that to other shards."""
 
     def merge_or_unmerge(self: Any, *args: Any, **kwargs: Any) -> Any:
         with contextlib.ExitStack() as stack:
@@ -31,20 +33,23 @@ def _merge_whole_weights(original: Function) -> Function:
                     for name in ("merge", "unmerge")
                 }
                 stack.enter_context(
-                    temporarily(layer, why="to gather one layer at a time", **methods)
+                    temporarily(layer, why="to unshard one layer at a time", **methods)
                 )
             return original(self, *args, **kwargs)
 
     return merge_or_unmerge
 
 
-def _edit(layer: Any, method: Function, *args: Any, **kwargs: Any) -> Any:
+def _edit(layer: nn.Module, method: Function, *args: Any, **kwargs: Any) -> Any:
     with editable_weights(layer, "Merging the adapter", "peft"):
         return method(*args, **kwargs)
 
 
 def _refuse_on_shards(original: Function) -> Function:
-    """It would merge pieces too, and cut out layers whose weights FSDP1 goes on managing."""
+    """On stock FSDP1, ``merge_and_unload`` merges flat shards.
+
+    It also cuts out layers whose weights FSDP1 goes on managing.
+    """
 
     def _unload_and_optionally_merge(
         self: Any, merge: bool = True, *args: Any, **kwargs: Any
@@ -56,15 +61,13 @@ def _refuse_on_shards(original: Function) -> Function:
                 "on every rank to merge in place, or save the adapter and merge it into an "
                 "unsharded model."
             )
-        return (
-            _merge_whole_weights(original)(self, merge, *args, **kwargs)
-            if merge
-            else original(self, merge, *args, **kwargs)
-        )
+        if merge:
+            return _merge_full_weights(original)(self, merge, *args, **kwargs)
+        return original(self, merge, *args, **kwargs)
 
     return _unload_and_optionally_merge
 
 
-def _layers(tuner: Any) -> list[Any]:
+def _layers(tuner: Any) -> list[nn.Module]:
     layer_class = sys.modules[_TUNERS].BaseTunerLayer
     return [module for module in tuner.model.modules() if isinstance(module, layer_class)]

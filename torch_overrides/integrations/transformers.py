@@ -1,4 +1,4 @@
-"""Have ``save_pretrained`` write the whole weights of a sharded model."""
+"""Have ``save_pretrained`` write the full weights of a sharded model."""
 
 from __future__ import annotations
 
@@ -14,11 +14,11 @@ from ..patching.patcher import Function, Patcher
 def install(patcher: Patcher) -> None:
     model_class = sys.modules["transformers.modeling_utils"].PreTrainedModel
     takes = ["self", "save_directory", "is_main_process", "state_dict"]
-    patcher.wrap(model_class, "save_pretrained", _save_whole_weights, takes=takes)
+    patcher.wrap(model_class, "save_pretrained", _save_full_weights, takes=takes)
 
 
-def _save_whole_weights(original: Function) -> Function:
-    """On stock it fails on FSDP2's DTensors, and writes FSDP1's flat shards."""
+def _save_full_weights(original: Function) -> Function:
+    """On stock torch, saving fails on FSDP2's DTensors, and writes FSDP1's flat shards."""
 
     def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
         if not needs_gathering(self):
@@ -26,9 +26,10 @@ def _save_whole_weights(original: Function) -> Function:
         call = inspect.signature(original).bind(self, *args, **kwargs)
         given = call.arguments
         writes = given.get("is_main_process", True)
-        if hasattr(self, "should_save_on_this_rank"):  # which also asks for the first rank
+        if hasattr(self, "should_save_on_this_rank"):  # it also requires the first rank
             writes = self.should_save_on_this_rank(writes)
-        # In the usual form for all ranks, only the writer may have been given the state dict.
+        # All ranks usually call this with ``is_main_process``, and then the rank that writes may be
+        # the only one that was given the state dict.
         save = Save(self, writes, given["save_directory"] if "is_main_process" in given else None)
         if given.get("state_dict") is not None or _works_on_stock(self, given):
             save.needs_no_help()
@@ -37,7 +38,7 @@ def _save_whole_weights(original: Function) -> Function:
             given["state_dict"] = state
             return original(*call.args, **call.kwargs)
         if not writes:
-            given["state_dict"] = {}  # it still makes the folder, and completes the config
+            given["state_dict"] = {}  # the call still makes the folder and completes the config
         with save.whole_weights("save_pretrained", "transformers"):
             return original(*call.args, **call.kwargs)
 

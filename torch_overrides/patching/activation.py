@@ -48,7 +48,8 @@ class Activation:
     def __init__(self) -> None:
         self.patchers: dict[str, Patcher] = {}
         self.later_changes = Patcher()
-        """What public functions have changed since. Undone first, with the overrides in place."""
+        """What public functions have changed since the overrides applied. ``revert`` undoes it
+        first, while the overrides are still in place."""
         self.warned: set[str] = set()
         self._wanted = False
         self._disabled: set[str] = set()
@@ -86,25 +87,28 @@ class Activation:
         return self._turned_off(override) or pending
 
     def is_working(self, name: str) -> bool:
+        """Return whether the fix ``name`` is in effect, by our override or in torch itself."""
         return name in self._decided and self._decided[name].state in ("active", "native")
 
     def is_active(self, name: str) -> bool:
-        """Unlike ``is_working``, this is False if torch has the fix itself."""
+        """Return whether our override ``name`` is applied: not so if torch has the fix itself."""
         return name in self.patchers
 
     def _turned_off(self, override: Override) -> OverrideStatus | None:
-        """Say why, if the user disabled ``override`` or what it needs."""
+        """Return an "off" status if the user disabled ``override`` or what it needs, else None."""
         if override.name in self._disabled:
             return OverrideStatus("off", f"turned off by {DISABLE}")
         for need in override.needs:
-            choices = [each for each in OVERRIDES if each.name in need.split(" or ")]
-            off = [each for each in choices if self._turned_off(each)]
-            is_settled = off == choices or self._awaited(override) is None
-            if off and is_settled and not any(self.is_working(each.name) for each in choices):
+            choices = [other for other in OVERRIDES if other.name in need.split(" or ")]
+            off = [choice for choice in choices if self._turned_off(choice)]
+            # Before the imports, another choice is not working yet, but may still come to work.
+            is_final = off == choices or self._awaited(override) is None
+            if off and is_final and not any(self.is_working(choice.name) for choice in choices):
                 return OverrideStatus("off", f"it needs {need}; see {DISABLE}")
         return None
 
     def _awaited(self, override: Override) -> str | None:
+        """Return a module that must still be imported before ``override`` applies, if any."""
         return next(
             (name for name in (override.trigger, FSDP) if not self._is_imported[name]), None
         )
@@ -115,6 +119,7 @@ class Activation:
             self._apply_ready(warn=True)
 
     def _apply_ready(self, warn: bool) -> None:
+        """Decide on each override whose modules have been imported, and install it if it fits."""
         if not (self._is_imported["torch"] or self._is_imported[FSDP]):
             return
         torch = sys.modules["torch"]
@@ -159,6 +164,7 @@ class Activation:
         return OverrideStatus("active")
 
     def _problems(self) -> str:
+        """Return a message that lists the unsupported overrides; empty if there are none."""
         names_by_reason: dict[str, list[str]] = {}
         for name, found in self._decided.items():
             if found.state == "unsupported":

@@ -25,11 +25,12 @@ class Override:
     wraps: str
     """The torch symbols that it replaces; † marks those that only some releases have."""
     remove_when: str
+    """What must change upstream for the override to become needless."""
     upstream: str = ""
     trigger: str = FSDP
     """The override applies once this module has been imported."""
     needs: tuple[str, ...] = ()
-    """Overrides that must be working; either will do in "a or b"."""
+    """The overrides that must be working. An entry "a or b" is met by either."""
     native_marker: str | None = None
     """A name that exists in torch only if it has this whole fix, from release 0.1's patches.
 
@@ -103,7 +104,7 @@ OVERRIDES = (
         "_unshard_param_utils._get_fsdp_root_states_with_modules†",
         remove_when="FSDP1 is gone",
         upstream=f"{_PYTORCH}/113496",
-        needs=("fsdp1_entry",),  # a nested unit that cannot be an entry would train wrongly
+        needs=("fsdp1_entry",),  # a nested unit that cannot be an entry unit would train wrongly
         native_marker=f"{FSDP}._runtime_utils._enclosing_states",
     ),
     Override(

@@ -11,6 +11,9 @@ class MistakeWarning(UserWarning):
 
 
 def honour_warning_options() -> None:
-    """Python may read ``-W`` before it can import packages, and then drops what names one."""
-    ours = [each for each in sys.warnoptions if "torch_overrides.MistakeWarning" in each]
+    """Apply the ``-W`` options that name ``MistakeWarning``.
+
+    Python may read ``-W`` before it can import packages, and then drops an option that names one.
+    """
+    ours = [option for option in sys.warnoptions if "torch_overrides.MistakeWarning" in option]
     warnings._processoptions(ours)  # type: ignore[attr-defined]

@@ -7,6 +7,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from types import ModuleType
 from typing import Any
 
 Function = Callable[..., Any]
@@ -17,7 +18,10 @@ class Incompatible(Exception):
 
 
 def require(owner: Any, name: str, *, takes: Iterable[str] = (), uses: Iterable[str] = ()) -> None:
-    """Check that ``owner.name`` exists, begins with parameters ``takes``, and names ``uses``."""
+    """Raise ``Incompatible`` unless the function ``owner.name`` is as a patch expects it.
+
+    Its first parameters must be ``takes``, and its code must mention the names in ``uses``.
+    """
     label = f"{owner.__name__}.{name}"
     if not hasattr(owner, name):
         raise Incompatible(f"{label} is missing")
@@ -60,7 +64,8 @@ class Patcher:
             raise Incompatible(f"{owner.__name__}.{name} has moved to a base class")
         stored, original = vars(owner)[name], getattr(owner, name)
         wrapper = make_wrapper(original)
-        if wrapper.__code__.co_freevars != ("original",):  # the shape that _make_pass_through needs
+        # _make_pass_through needs a function whose closure holds only ``original``.
+        if wrapper.__code__.co_freevars != ("original",):
             wrapper = _forwarding(wrapper)
         functools.update_wrapper(wrapper, original)
         self.on_revert(lambda: _make_pass_through(wrapper, original))
@@ -73,7 +78,7 @@ class Patcher:
             self.on_revert(lambda: _rebind("", name, wrapper, original))
 
     def wrap_in_place(
-        self, module: Any, name: str, make_wrapper: Callable[[Function], Function]
+        self, module: ModuleType, name: str, make_wrapper: Callable[[Function], Function]
     ) -> None:
         """As ``wrap``, for a decorated function that users hold under names of their own.
 
@@ -83,12 +88,14 @@ class Patcher:
         inner = getattr(decorated, "__wrapped__", None)
         cells = [cell for cell in decorated.__closure__ or () if cell.cell_contents is inner]
         if inner is None or not cells:  # older releases do not decorate it
-            return self.wrap(module, name, make_wrapper, rebind_in="")
+            self.wrap(module, name, make_wrapper, rebind_in="")
+            return
         cells[0].cell_contents = make_wrapper(inner)
         self.on_revert(lambda: setattr(cells[0], "cell_contents", inner))
         self.symbols.append(f"{module.__name__.rpartition('.')[2]}.{name}")
 
     def replace(self, owner: Any, name: str, value: object) -> None:
+        """Set an attribute that ``owner`` itself has to ``value``, until ``revert``."""
         stored = vars(owner)[name]
         setattr(owner, name, value)
 
@@ -125,8 +132,8 @@ class Patcher:
 
 
 @contextlib.contextmanager
-def temporarily(owner: Any, *, why: str, **attributes: Any) -> Iterator[None]:
-    """Give one of torch's objects these attributes for a while. ``why`` is for the reader."""
+def temporarily(owner: object, *, why: str, **attributes: object) -> Iterator[None]:
+    """Set ``attributes`` in ``owner.__dict__`` within the context. ``why`` is for the reader."""
     own = owner.__dict__
     saved = {name: own[name] for name in attributes if name in own}
     own.update(attributes)
@@ -153,6 +160,7 @@ def _make_pass_through(wrapper: Any, original: Function) -> None:
 
 
 def _rebind(prefix: str, name: str, old: object, new: object) -> None:
+    """Replace the global ``name`` where it is ``old``, in the modules named ``prefix*``."""
     for module_name, module in list(sys.modules.items()):
         if module_name.startswith(prefix) and issubclass(type(module), type(sys)):
             # Not vars(): that would make a lazily loaded module load.

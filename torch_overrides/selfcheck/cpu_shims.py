@@ -7,13 +7,16 @@ gaps have nothing to do with the root, and a GPU does not have them.
 from __future__ import annotations
 
 import contextlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed import fsdp
 
 from ..patching.patcher import Function, Patcher
+
+if TYPE_CHECKING:
+    from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 
 
 def let_fsdp2_train_on_cpu() -> None:
@@ -43,6 +46,8 @@ def _gloo_averages() -> bool:
 
 
 def _averaging(original: Function) -> Function:
+    """Without this, FSDP2's reductions fail on a gloo that lacks ``ReduceOp.AVG``."""
+
     def reduce(*args: Any, **kwargs: Any) -> Any:
         if kwargs.get("op") is None or kwargs["op"] != dist.ReduceOp.AVG:
             return original(*args, **kwargs)
@@ -54,7 +59,7 @@ def _averaging(original: Function) -> Function:
 
 
 def _without_event(original: Function) -> Function:
-    # An unused prefetch's event is awaited on torch.cuda's stream, whatever the device.
+    """Stock torch waits for an unused prefetch's event on a CUDA stream, whatever the device."""
     does_nothing = torch.cpu.Event  # unlike the events of the suite's simulated streams
 
     def all_gather(*args: Any, **kwargs: Any) -> Any:
@@ -66,11 +71,13 @@ def _without_event(original: Function) -> Function:
 
 
 def _keeping_versions(original: Function) -> Function:
-    # The CPU kernel bumps the version of the weights, which autograd takes for an in-place edit.
-    def copy_out(result: Any, params: Any, *args: Any) -> None:
+    """The CPU kernel bumps the weights' version, which autograd takes for an in-place edit."""
+
+    def copy_out(result: object, params: list[FSDPParam], *args: Any) -> None:
         with contextlib.ExitStack() as stack:
-            for tensor in (each for param in params for each in param.all_gather_outputs):
-                stack.enter_context(torch.autograd._unsafe_preserve_version_counter(tensor))
+            for param in params:
+                for tensor in param.all_gather_outputs:
+                    stack.enter_context(torch.autograd._unsafe_preserve_version_counter(tensor))
             original(result, params, *args)
 
     return copy_out

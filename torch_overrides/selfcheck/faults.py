@@ -43,6 +43,8 @@ class Net(nn.Module):
 
 
 class Twins:
+    """A model that is sharded by FSDP1 or FSDP2 (``api``), and its unsharded twin."""
+
     def __init__(self, api: int, device: torch.device, root: bool = True) -> None:
         torch.manual_seed(0)
         self.twin = Net().to(device)
@@ -61,10 +63,11 @@ class Twins:
                 wrap(self.model)
         self.batches = torch.randn(WORLD_SIZE, 3, 4).to(device)
         self.optimizers = [
-            torch.optim.SGD(each.parameters(), lr=0.1) for each in (self.model, self.twin)
+            torch.optim.SGD(model.parameters(), lr=0.1) for model in (self.model, self.twin)
         ]
 
     def train(self, pick: Callable[[Any], Callable[..., Any]] = lambda model: model) -> None:
+        """Take two optimizer steps on each model, through the callable that ``pick`` selects."""
         inputs = (self.batches[dist.get_rank()], self.batches)
         for model, optimizer, x in zip((self.model, self.twin), self.optimizers, inputs):
             for _ in range(2):
@@ -73,6 +76,7 @@ class Twins:
                 optimizer.step()
 
     def compare(self, get: Callable[[Any], torch.Tensor]) -> None:
+        """Raise ``WrongValues`` unless ``get`` returns the same for both models."""
         with torch.no_grad():
             got, wanted = get(self.model), get(self.twin)
         if got.shape != wanted.shape or not torch.allclose(got, wanted, atol=1e-5):
@@ -155,6 +159,7 @@ FAULTS: list[tuple[str, int, Callable[[Twins], None]]] = [
 
 
 def verdict_of(api: int, device: torch.device, touch: Callable[[Twins], None]) -> str:
+    """Apply ``touch`` to new twins, train them, and say for the table how that went."""
     try:
         twins = Twins(api, device, root=touch is not make_root)
         touch(twins)
@@ -183,8 +188,8 @@ def main(folder: Path, device_type: str, rank: int) -> None:
     for name, (api, touch) in faults.items():
         everyone: list[Any] = [None] * WORLD_SIZE
         dist.all_gather_object(everyone, verdict_of(api, device, touch))
-        verdicts[name] = next((each for each in everyone if each != "ok"), "ok")
-        if rank == 0:  # after each, so that a crash leaves the verdicts so far
+        verdicts[name] = next((verdict for verdict in everyone if verdict != "ok"), "ok")
+        if rank == 0:  # after each fault, so that a crash leaves the verdicts so far
             (folder / "verdicts.json").write_text(json.dumps(verdicts))
     dist.barrier()
     dist.destroy_process_group()

@@ -11,7 +11,10 @@ from .cpu_shims import let_fsdp2_train_on_cpu
 
 
 def backend_for(device_type: str, world_size: int) -> str:
-    """NCCL refuses two ranks on one GPU. gloo takes CUDA tensors, but hides stream races."""
+    """Choose NCCL if each rank has a GPU of its own, which NCCL demands, and otherwise gloo.
+
+    gloo takes CUDA tensors too, but hides stream races.
+    """
     return "nccl" if device_type == "cuda" and torch.cuda.device_count() >= world_size else "gloo"
 
 
@@ -23,7 +26,8 @@ def start_rank(
         device = torch.device("cuda", rank % torch.cuda.device_count())
         torch.cuda.set_device(device)
         if backend == "gloo":
-            # Given plain "gloo", a device mesh makes a group of its own: on torch 2.6 to 2.9, NCCL.
+            # Given plain "gloo", a device mesh makes a process group of its own, which on torch
+            # 2.6 to 2.9 uses NCCL.
             backend = "cpu:gloo,cuda:gloo"
     dist.init_process_group(
         backend,

@@ -30,7 +30,8 @@ def check(device_type: str = "cpu") -> int:
         )
         return 2
     print(_versions(device_type), flush=True)
-    (stock, _), (patched, errors) = (_run_ranks(each, device_type) for each in (False, True))
+    stock, _ = _run_ranks(False, device_type)
+    patched, errors = _run_ranks(True, device_type)
     names = list(dict.fromkeys([*stock, *patched]))
     width = max(map(len, names), default=0)
     print(f"{'':{width}}  {'without':14}with the patches")
@@ -53,7 +54,7 @@ def check(device_type: str = "cpu") -> int:
 
 
 def _versions(device_type: str) -> str:
-    """What a bug report needs."""
+    """Return the versions and devices that a bug report needs."""
     backend = backend_for(device_type, WORLD_SIZE)
     facts = [
         f"torch_overrides {__version__}, torch {torch.__version__}, Python "

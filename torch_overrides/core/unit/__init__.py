@@ -1,4 +1,4 @@
-"""What a feature may ask of a unit, whichever API made it.
+"""The interface through which features use a unit, whether it is of FSDP1 or of FSDP2.
 
 ``Unit`` says where a unit is in the model. Each of its other jobs has an interface of its own in
 this folder, and one implementation in fsdp1/unit/ and one in fsdp2/unit/, under the same file name.
@@ -44,12 +44,13 @@ class Unit(abc.ABC):
 
     def __init__(self, modules: tuple[nn.Module, ...]) -> None:
         self.modules = modules
-        """What stands for the unit in the module tree: several if fully_shard got a list."""
+        """The FSDP1 wrapper, or the modules that were passed to fully_shard."""
         self.tree: Tree[Unit] = Tree()
         """What it shares with the units that were initialised together with it."""
         self.number = ""
-        """Its place among the units of its class: "2", or "2.1" for the first deep copy of that.
-        It is empty if the unit was built before the overrides applied."""
+        """Tells apart units of one module class: "2" for the second that was built, and "2.1" for
+        the first deep copy of that. It is empty if the unit was built before the overrides
+        applied."""
 
     @property
     def module(self) -> nn.Module:

@@ -1,4 +1,4 @@
-"""A unit's side of a backward.
+"""Prepare a unit for a backward, and clean up after one that raised or never came.
 
 [Note: Who finalises a backward]
 At its end, a backward must wait for its reductions and make its units idle. Stock FSDP1 leaves
@@ -13,16 +13,18 @@ import abc
 
 
 class Backward(abc.ABC):
+    """A unit's backward state, as ``unit.backward``."""
+
     first_node = 0
-    """The number of the first autograd node of the unit's latest forward."""
+    """The sequence number of the first autograd node of the unit's latest forward."""
 
     @abc.abstractmethod
     def has_weights(self) -> bool:
-        """Whether the weights that the forward saved are still in memory."""
+        """Return whether the weights that the forward saved for backward are still in memory."""
 
     @abc.abstractmethod
     def prepare(self) -> None:
-        """Run FSDP's pre-backward hook, unless it has run."""
+        """Run FSDP's pre-backward hook, which unshards the unit, unless it has already run."""
 
     @abc.abstractmethod
     def keep_unsharded(self) -> None:

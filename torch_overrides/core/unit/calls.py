@@ -15,11 +15,15 @@ if TYPE_CHECKING:
     from . import Unit
 
 Body = Callable[[list[Any]], Any]
-"""A module's method, as a function of those of its arguments that hold tensors."""
+"""A call of a module or method. It takes the arguments that hold tensors, once FSDP has moved and
+cast them; the other arguments are bound already."""
 
 
 class UnitRef:
-    """How the modules inside a unit keep it alive: an FSDP1 wrapper has their shards."""
+    """A strong reference by which the modules inside a unit keep it alive.
+
+    The user may hold only an inner module, although its shards belong to the FSDP1 wrapper.
+    """
 
     def __init__(self, unit: Unit) -> None:
         self.unit: Unit | None = unit
@@ -27,25 +31,32 @@ class UnitRef:
 
 
 class Calls(abc.ABC):
+    """Runs inner calls for a unit, as ``unit.calls``.
+
+    Each ``run_*`` method calls ``body(tensors)`` and returns its output.
+    """
+
     entry_override: ClassVar[str]
-    """The override without which the unit cannot run anything but its root's forward."""
+    """The name of the override that lets a pass start anywhere but in the root's forward."""
     torch_registers_methods: ClassVar[bool]
-    """Whether a registered method unshards on stock torch too."""
+    """Whether stock torch has ``register_fsdp_forward_method`` for this API."""
 
     def __init__(self, unit: Unit) -> None:
         self.unit_ref = UnitRef(unit)
         self.output_hooks: list[Callable[[Any], Any]] = []
         """Called with the output of each call, which the modules' forward hooks do not see."""
         self.has_met_to_reduce = False
-        """Whether all ranks have come to a backward through such a call, so they need not meet."""
-        self.running, self.lock = 0, threading.RLock()
-        """How many calls are running, on all threads."""
+        """Whether all ranks have met in a backward through an inner call. They meet only once."""
+        self.running = 0
+        """How many inner calls are running, on all threads."""
+        self.lock = threading.RLock()
+        """Held while a call updates ``running`` and ``paused_units``."""
         self.paused_units: dict[Unit, None] = {}
-        """Those whose watch the running calls have paused."""
+        """The units whose watch the running calls have paused, as an ordered set."""
 
     @abc.abstractmethod
     def can_run_directly(self) -> bool:
-        """Return whether any module inside can be called just as it is."""
+        """Return whether the unit's modules can be called now without any preparation."""
 
     @abc.abstractmethod
     def has_whole_weights(self) -> bool:
@@ -53,19 +64,19 @@ class Calls(abc.ABC):
 
     @abc.abstractmethod
     def groups_to_unshard_on(self, module: nn.Module) -> list[dist.ProcessGroup]:
-        """Return the process groups on which calling ``module`` now would have us all-gather."""
+        """Return the process groups on which a call of ``module`` would all-gather now."""
 
     @abc.abstractmethod
-    def run_as_forward(self, work: Body, tensors: list[Any]) -> Any:
-        """Do for ``work`` all that FSDP does for the unit's forward."""
+    def run_as_forward(self, body: Body, tensors: list[Any]) -> Any:
+        """Run ``body`` with everything that FSDP does before and after the unit's forward."""
 
     @abc.abstractmethod
-    def run_unsharded(self, work: Body, tensors: list[Any]) -> Any:
-        """Run ``work`` with the weights unsharded, changing as little else as the API allows."""
+    def run_unsharded(self, body: Body, tensors: list[Any]) -> Any:
+        """Run ``body`` with the weights unsharded, changing as little else as the API allows."""
 
     @abc.abstractmethod
-    def run_inner(self, module: nn.Module, work: Body, tensors: list[Any]) -> Any:
-        """Run ``work``, a call of ``module``, with its inputs cast as the forward would."""
+    def run_inner(self, module: nn.Module, body: Body, tensors: list[Any]) -> Any:
+        """Run ``body``, a call of ``module``, with its inputs cast as the forward would."""
 
     @abc.abstractmethod
     def staying_unsharded(self) -> contextlib.AbstractContextManager[None]:
@@ -73,4 +84,8 @@ class Calls(abc.ABC):
 
     @abc.abstractmethod
     def prepare_backward_of(self, output: Any) -> Any:
-        """Hook what was computed with the weights in that context, but outside any call."""
+        """Have a backward through ``output`` unshard the unit first, and return the output.
+
+        This is for weights that were used as tensors within ``staying_unsharded``, outside any
+        module call.
+        """

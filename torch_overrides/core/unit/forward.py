@@ -1,4 +1,4 @@
-"""A unit's side of a forward."""
+"""The state of a unit's forward, and its entries in torch's post-forward order."""
 
 from __future__ import annotations
 
@@ -9,17 +9,20 @@ from ..module_hooks import do_nothing
 
 
 class Forward(abc.ABC):
+    """A unit's forward state, as ``unit.forward``."""
+
     def __init__(self) -> None:
         self.stays_unsharded = False
-        """Whether it does not reshard after forward, although it is no root."""
+        """Whether the unit skips resharding after forward, although it is not a root."""
         self.checks_left = {False: 0, True: 0}
-        """By grad mode, how many more forwards are to be passed to ``check_arguments``."""
+        """How many more forwards ``check_arguments`` is to see, by ``torch.is_grad_enabled()``."""
         self.check_arguments: Callable[..., None] = do_nothing
-        """Takes the unit, the caller's ``(args, kwargs)``, FSDP's copies, and the output."""
+        """Checks one forward for mistakes. It takes the unit, the caller's ``(args, kwargs)``,
+        the ``(args, kwargs)`` that FSDP passed on to the module, and the output."""
 
     @abc.abstractmethod
     def is_running(self) -> bool:
-        """Return whether its weights are in place for a forward that has not returned."""
+        """Return whether the unit's weights are in place for a forward that has not returned."""
 
     @abc.abstractmethod
     def stay_unsharded_as_a_root(self) -> None:
@@ -31,8 +34,8 @@ class Forward(abc.ABC):
 
     @abc.abstractmethod
     def forget_finished(self, keep: int) -> None:
-        """Cut that order back to its first ``keep`` entries."""
+        """Cut torch's post-forward order back to its first ``keep`` entries."""
 
     @abc.abstractmethod
     def has_resharded_since(self, finished: int) -> bool:
-        """Return whether any unit after the first ``finished`` of that order has resharded."""
+        """Return whether any unit from index ``finished`` of the post-forward order is sharded."""

@@ -16,11 +16,14 @@ if TYPE_CHECKING:
 
 
 class SavedValue(NamedTuple):
+    """An entry of a state dict that is a clone, not the model's own tensor."""
+
     key: str
     value: torch.Tensor
     source: ShardedWeight | torch.Tensor
-    """The weight or the buffer that it was copied from."""
+    """The weight or the buffer that it was cloned from."""
     is_whole_on_every_rank: bool
+    """Whether each rank's state dict has the full value."""
 
 
 Memo = dict[Any, Any]
@@ -28,20 +31,31 @@ Memo = dict[Any, Any]
 
 
 class UnitCopy(abc.ABC):
-    """Making one tells the memo what stands for the unit's weights and for FSDP's objects."""
+    """A deep copy of one unit that is in progress.
+
+    Its constructor enters replacements for the unit's weights and FSDP's objects in the memo.
+    """
 
     attributes_to_leave_out: tuple[str, ...] = ()
-    """Of the unit's modules."""
+    """The attributes of the unit's modules that must not be copied."""
 
     @abc.abstractmethod
     def finish(self, number: str) -> Unit:
-        """Make a unit of the copied modules, which have their attributes by now."""
+        """Make a unit of the copied modules, and give it ``number`` as its ``Unit.number``.
+
+        Call this once the modules' attributes have been copied.
+        """
 
     def link_to_other_copies(self) -> None:  # noqa: B027
-        """Call whenever more units have been copied."""
+        """Point references to other units, such as FSDP2's prefetch lists, at their copies.
+
+        Call this again whenever more units have been copied.
+        """
 
 
 class FullParams(abc.ABC):
+    """Access to a unit's full weights, as ``unit.full_params``."""
+
     def __init__(self) -> None:
         self.are_plain = False
         """True inside our ``summon_full_params``, where the unit's modules run as plain ones."""
@@ -58,12 +72,18 @@ class FullParams(abc.ABC):
 
     @abc.abstractmethod
     def editing(self, caller: str, override: str) -> contextlib.AbstractContextManager[Any]:
-        """Show the weights in full precision and in their own shapes, and keep what is written."""
+        """Give the modules editable weights in full precision and shape, and keep the edits.
+
+        ``caller`` and ``override`` are named in the error if the other ranks do not come.
+        """
 
     @abc.abstractmethod
     def saving_on_every_rank(self, whole_on_each: bool) -> contextlib.AbstractContextManager[Any]:
-        """Promise that all ranks are in the same state-dict call, so the unit may all-gather."""
+        """Promise that all ranks are in the same state-dict call, so the unit may all-gather.
+
+        With ``whole_on_each``, every rank gets the full state even if ``rank0_only`` is set.
+        """
 
     @abc.abstractmethod
     def start_copy(self, memo: Memo) -> UnitCopy:
-        """Begin a deep copy of the unit."""
+        """Begin a deep copy of the unit, which ``UnitCopy.finish`` completes."""

@@ -8,29 +8,35 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 
 
 class LocalGradient(NamedTuple):
-    """This rank's piece of one gradient."""
+    """This rank's local shard of one gradient."""
 
     parameter: torch.Tensor
     gradient: torch.Tensor | None
-    sharded_over: tuple[Any, ...] | None
-    """The groups whose ranks hold the other pieces; None if the parameter is not sharded."""
+    sharded_over: tuple[dist.ProcessGroup, ...] | None
+    """The process groups whose ranks hold the other shards; None if it is not sharded."""
 
 
 class NotReduced(Exception):
-    """A gradient is still whole, and this rank's own, because of no_sync."""
+    """A gradient is still unsharded and unreduced, because of no_sync."""
 
 
 class Gradients(abc.ABC):
+    """Access to a unit's gradients, as ``unit.gradients``."""
+
     def __init__(self) -> None:
         self.are_unclipped = False
         """Whether the last backward gave the unit gradients that have not been clipped since."""
 
     @abc.abstractmethod
     def local_shards(self, positions: list[int]) -> Iterator[LocalGradient]:
-        """Yield those of the weights at ``positions``, or raise ``NotReduced``."""
+        """Yield the local gradient shards of the weights at ``positions`` in ``Params.weights``.
+
+        Raise ``NotReduced`` if no_sync has left them unreduced.
+        """
 
     @abc.abstractmethod
     def local_shards_are_empty(self) -> bool:
@@ -38,15 +44,18 @@ class Gradients(abc.ABC):
 
     @abc.abstractmethod
     def may_be_on_other_ranks(self) -> bool:
-        """Return whether a step may change only other ranks' shards. All ranks answer alike."""
+        """Return whether an optimizer step may change other ranks' shards but not this rank's.
+
+        All ranks give the same answer.
+        """
 
     @abc.abstractmethod
     def are_unreduced(self) -> bool:
-        """Return whether a backward that FSDP did not notice left any on unsharded parameters."""
+        """Return whether a backward that FSDP missed left gradients on unsharded parameters."""
 
     @abc.abstractmethod
     def reduce(self) -> None:
-        """Reduce such gradients. Every rank must call this."""
+        """Reduce the gradients that ``are_unreduced`` found. Every rank must call this."""
 
     @abc.abstractmethod
     def no_sync(self) -> contextlib.AbstractContextManager[Any]:

@@ -13,11 +13,12 @@ from .weights import ShardedWeight
 
 
 class DataParallel(NamedTuple):
-    """Reducing over each of the process groups in turn reaches every data-parallel rank."""
+    """A unit's data-parallel ranks. Reducing over each process group in turn reaches them all."""
 
     process_groups: tuple[dist.ProcessGroup, ...]
-    """The one for sharding, then the one for replication under hybrid sharding."""
+    """The process group for sharding and then, under hybrid sharding, that for replication."""
     device: torch.device
+    """The device on which the unit computes."""
 
 
 class ParamInfo(NamedTuple):
@@ -26,14 +27,18 @@ class ParamInfo(NamedTuple):
     module: nn.Module
     name: str
     position: int
-    """In ``Params.weights``. Tied weights share one."""
+    """The weight's index in ``Params.weights``. Tied weights have the same index."""
 
 
 class Params(abc.ABC):
+    """Access to a unit's sharded parameters, as ``unit.params``."""
+
     are_dtensors: ClassVar[bool]
+    """Whether the sharded parameters are DTensors: True for FSDP2, False for FSDP1."""
 
     def __init__(self) -> None:
         self.weights: list[ShardedWeight] = []
+        """The weights that the unit owns. A tied weight is listed once."""
 
     @abc.abstractmethod
     def infos(self) -> list[ParamInfo]:
@@ -45,27 +50,30 @@ class Params(abc.ABC):
 
     @abc.abstractmethod
     def data_parallel(self) -> list[DataParallel]:
-        """Return the ranks that they are sharded over; nothing if FSDP2 found no parameter."""
+        """Return the unit's data-parallel ranks; an empty list if FSDP2 found no parameter."""
 
     @abc.abstractmethod
     def are_flat(self) -> bool:
-        """Return whether they are plain 1-D tensors that hold only this rank's elements."""
+        """Return whether the shards are plain 1-D tensors with only this rank's elements."""
 
     @abc.abstractmethod
     def point_at_shards(self) -> bool:
-        """Return False while ``sharded()`` points at unsharded memory, as FSDP1's do in a pass."""
+        """Return whether the parameters in ``sharded()`` point at the local shards now.
+
+        During a pass, FSDP1's point at unsharded memory instead.
+        """
 
     @abc.abstractmethod
     def are_aliased(self) -> bool:
         """Return whether a tensor other than FSDP's own shares a shard's memory."""
 
     @abc.abstractmethod
-    def still_owns(self, weight: ParamInfo) -> bool:
-        """Return False once the user has put a parameter of their own in its place."""
+    def still_owns(self, info: ParamInfo) -> bool:
+        """Return False once the user has set that attribute to a parameter of their own."""
 
     def on_modules(self) -> list[Any]:
         """Return the present value of each of ``infos()``; None where the user has removed it."""
         return [
-            each.module.__dict__.get(each.name, each.module._parameters.get(each.name))
-            for each in self.infos()
+            info.module.__dict__.get(info.name, info.module._parameters.get(info.name))
+            for info in self.infos()
         ]

@@ -11,26 +11,26 @@ U = TypeVar("U")
 
 
 class Tree(Generic[U]):
-    """What the units that were initialised together share.
+    """The state that is shared by the units that were initialised together.
 
     It holds them strongly only while a pass runs, so that a child never keeps its root alive.
     """
 
     def __init__(self, members: list[U] | None = None) -> None:
         self.members = None if members is None else weakref.WeakSet(members)
-        """None until they are initialised. A unit that is attached after that stays apart."""
+        """The tree's units; None until they are initialised. One attached later does not join."""
         self.running_pass: Any = None
-        """The ``ForwardPass`` of core/passes.py, while there is one."""
+        """The running ``ForwardPass`` of core/passes.py, or None."""
         self.awaiting: weakref.WeakKeyDictionary[U, None] = weakref.WeakKeyDictionary()
         """The entry units whose backward has yet to come."""
         self.shared: weakref.WeakSet[U] = weakref.WeakSet()
-        """The units that more than one of those entries ran."""
+        """The units that ran in more than one forward whose backward has yet to come (FSDP1)."""
         self.in_backward: dict[U, None] = {}
         """The units that the running backward has reached, with all below them."""
         self.unsynced: weakref.WeakKeyDictionary[U, None] = weakref.WeakKeyDictionary()
         """The units with gradients left by no_sync, in an order that all ranks share."""
         self.failed_backward: str | None = None
-        """The model whose backward raised, until the next forward has warned of it."""
+        """The path of the model whose backward raised, until the next forward has warned of it."""
 
     @classmethod
     def adopting(cls, units: list[Any]) -> Tree[Any]:
@@ -44,7 +44,9 @@ class Tree(Generic[U]):
         return tree
 
     def warn_of_failed_backward(self) -> None:
-        model, self.failed_backward = self.failed_backward, None  # first: warnings may be errors
+        """Warn, once, that the gradients of ``failed_backward`` have been dropped."""
+        # Cleared before the warning, because a warnings filter may turn that into an exception.
+        model, self.failed_backward = self.failed_backward, None
         warnings.warn(
             f"The last backward through {model} did not finish, so its gradients are dropped, "
             "with any accumulated before it. Repeat the whole step.",

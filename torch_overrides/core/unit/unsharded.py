@@ -1,13 +1,17 @@
 """The unsharded parameters that a unit may keep from one pass to the next.
 
 [Note: How long weights stay gathered]
-That is the user's setting, and a unit that is not adopted yet keeps them as a root does. All ranks
-must hold the same units unsharded, or their next all-gathers pair up wrongly. So nothing that can
-differ by rank may reshard a unit: not an exception, a garbage collection or the presence of a
-gradient. A forward that raises ends as it does on the other ranks. But if it has resharded nothing
-yet, it reshards nothing now, because stock torch lets that rank repeat it alone. Unsharded
-parameters that are kept may go stale; that is detected before their next use (features/watch/), and
-never prevented by resharding.
+The user's settings decide how long a unit stays unsharded. A unit that has not been adopted yet
+stays unsharded after its forward, as a root does.
+
+All ranks must hold the same units unsharded, or their next all-gathers pair up wrongly. So nothing
+that can differ by rank may reshard a unit: not an exception, a garbage collection or the presence
+of a gradient. A forward that raises leaves its units as the forward on the other ranks does. The
+exception is a forward that has resharded nothing yet: it reshards nothing when it raises either,
+because stock torch lets that rank repeat it alone.
+
+The unsharded parameters of a kept unit may go stale. The watch (features/watch/) detects that
+before their next use; we never reshard just to prevent it.
 """
 
 from __future__ import annotations
@@ -20,16 +24,18 @@ import torch
 
 
 class Unsharded(abc.ABC):
+    """Access to a unit's unsharded parameters, as ``unit.unsharded``."""
+
     def __init__(self) -> None:
         self.is_on_request = False
-        """Whether the user asked for them, by a summon or ``unshard()``. Torch's rules for edits
-        then apply."""
+        """Whether the user unsharded the unit, by a summon or ``unshard()``. Torch's rules for
+        edits then apply."""
         self.watch: Any = None
         """The ``Watch`` of features/watch/, which must live exactly as long as the unit."""
 
     @abc.abstractmethod
     def filter_kept(self, units: list[Any]) -> list[Any]:
-        """Return those of ``units``, which are of this API, that hold unsharded parameters."""
+        """Return the ``units`` that hold unsharded parameters. All must be of this unit's API."""
 
     @abc.abstractmethod
     def needs_unshard(self) -> bool:
@@ -41,7 +47,7 @@ class Unsharded(abc.ABC):
 
     @abc.abstractmethod
     def reshard(self) -> None:
-        """Free them, unless a pass is using them. This never communicates."""
+        """Reshard the unit, unless a pass is using it. This never communicates."""
 
     @abc.abstractmethod
     def call_before_reshard(self, callback: Callable[[], None]) -> None:
