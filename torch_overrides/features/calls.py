@@ -1,4 +1,15 @@
-"""Unshard a unit when a module whose weights it owns is called outside the unit's forward."""
+"""Put interceptors on a unit's modules, so that an inner call finds its weights unsharded.
+
+Take ``model.head(h)``, where the root owns the head's weights. On stock torch only the root's
+forward unshards them, so this call computes with shards. Here it goes through four files:
+
+1. This file gave the head an interceptor when the root was built.
+2. interception.py has the interceptor. Inside the root's forward it only passes the call on.
+   Otherwise it hands the call to its handler.
+3. outside_calls.py has that handler, which decides whether the call needs the unit at all.
+4. running.py meets the other ranks if an all-gather is due, and pauses the watch. It then has
+   ``unit.calls.run_inner`` unshard the weights and run the head, in the way of the unit's API.
+"""
 
 from __future__ import annotations
 
@@ -22,6 +33,7 @@ from .interception import CALL, Handler, intercept, interceptor_at
 from .outside_calls import OutsideCalls
 
 _intercepted: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+"""The modules whose calls are intercepted, by id, so that ``revert()`` can find them."""
 
 
 def wrapper_of(module: nn.Module) -> nn.Module:
@@ -51,6 +63,7 @@ def install_for_dynamo(patcher: Patcher) -> None:
 def intercept_call(
     module: nn.Module, handler: Handler | None = None, owner: UnitRef | None = None
 ) -> None:
+    """Send ``module(...)`` through ``handler``, except inside the forward of the unit ``owner``."""
     intercept(module, CALL, handler, owner)
     _intercepted[id(module)] = module
 
@@ -58,25 +71,33 @@ def intercept_call(
 def _intercept_modules_of(unit: Unit) -> None:
     if not ACTIVATION.is_working(unit.calls.entry_override):
         return
-    with_weights = {id(weight.module) for weight in unit.params.infos()}
-    for top in unit.modules if unit.module in unit.modules else (unit.module,):
+    ids_with_weights = {id(info.module) for info in unit.params.infos()}
+    # For FSDP1, ``unit.modules`` holds the wrapper, so start from the user's module inside it.
+    top_modules = unit.modules if unit.module in unit.modules else (unit.module,)
+    for top in top_modules:
         # FSDP2's own hooks handle a call of the unit's module, but not of its ``forward``.
-        if _intercept_below(top, unit, with_weights, is_called_by_torch=top in UNITS):
+        if _intercept_below(top, unit, ids_with_weights, has_fsdp_hooks=top in UNITS):
             intercept(top, "forward", OutsideCalls(unit), unit.calls.unit_ref)
 
 
 def _intercept_below(
-    module: Any, owner: Unit, with_weights: set[int], is_called_by_torch: bool = False
+    module: nn.Module, owner: Unit, ids_with_weights: set[int], has_fsdp_hooks: bool = False
 ) -> bool:
-    """Intercept each module from here down that holds weights of ``owner``; say if any does."""
-    if isinstance(module, ParametrizationList):  # it is called whenever the weight is read
-        return any(id(each) in with_weights for each in walk(module))
-    children = [each for each in module._modules.values() if each is not None and each not in UNITS]
-    intercepted = [child for child in children if _intercept_below(child, owner, with_weights)]
-    holds = bool(intercepted) or id(module) in with_weights
-    if holds and not is_called_by_torch:
+    """Intercept the call of each module, from here down, that contains weights of ``owner``.
+
+    Return whether ``module`` contains any. Nested units are left out.
+    """
+    if isinstance(module, ParametrizationList):
+        # It is called whenever the weight is read, so it gets no interceptor.
+        return any(id(inner) in ids_with_weights for inner in walk(module))
+    children = [
+        child for child in module._modules.values() if child is not None and child not in UNITS
+    ]
+    intercepted = [child for child in children if _intercept_below(child, owner, ids_with_weights)]
+    contains_weights = bool(intercepted) or id(module) in ids_with_weights
+    if contains_weights and not has_fsdp_hooks:
         intercept_call(module, OutsideCalls(owner), owner.calls.unit_ref)
-    return holds
+    return contains_weights
 
 
 def _remove_interceptors() -> None:
@@ -84,18 +105,22 @@ def _remove_interceptors() -> None:
         if (call := interceptor_at(module, CALL)) is not None:
             call.remove_from(module)
     _intercepted.clear()
-    for module in (top for unit in UNITS.all() for top in (unit.module, *unit.modules)):
-        forward = interceptor_at(module, "forward")
-        if forward is not None and isinstance(forward.handler, OutsideCalls):
-            forward.remove_from(module)
+    for unit in UNITS.all():
+        for module in (unit.module, *unit.modules):
+            forward = interceptor_at(module, "forward")
+            if forward is not None and isinstance(forward.handler, OutsideCalls):
+                forward.remove_from(module)
 
 
 def _drop_what_belongs_to_another(module: nn.Module) -> None:
-    """A module that was made from another's ``__dict__`` would run that one's forward."""
+    """Remove the interceptors that ``module`` took along with another module's ``__dict__``.
+
+    They are bound to that other module, and would run its forward.
+    """
     for name in (CALL, "forward", "generate"):
-        found = interceptor_at(module, name)
-        if found is not None and found.__self__ is not module:
-            found.remove_from(module)
+        interceptor = interceptor_at(module, name)
+        if interceptor is not None and interceptor.__self__ is not module:
+            interceptor.remove_from(module)
 
 
 @traced
@@ -105,9 +130,9 @@ def _when_attached(_parent: nn.Module, _name: str, module: nn.Module | None) -> 
 
 
 def _leave_the_interceptor_behind(original: Function) -> Function:
-    """``copy.copy`` of a module such as nn.LSTM takes the whole ``__dict__`` along."""
+    """``copy.copy`` of a module such as nn.LSTM takes its ``__dict__``, interceptors included."""
 
-    def __setstate__(self: nn.Module, state: Any) -> None:
+    def __setstate__(self: nn.Module, state: object) -> None:
         original(self, state)
         _drop_what_belongs_to_another(self)
 
@@ -115,7 +140,7 @@ def _leave_the_interceptor_behind(original: Function) -> Function:
 
 
 def _intercept_after_compiling(original: Function) -> Function:
-    """``module.compile()`` writes to the attribute that holds the interceptor."""
+    """``module.compile()`` overwrites the interceptor, so put that back around the result."""
 
     def compile(self: nn.Module, *args: Any, **kwargs: Any) -> None:
         call = interceptor_at(self, CALL)
@@ -127,7 +152,10 @@ def _intercept_after_compiling(original: Function) -> Function:
 
 
 def _intercept_the_wrapper(original: Function) -> Function:
-    """``torch.compile(module)`` traces the module's call, and so goes past its interceptor."""
+    """``torch.compile(module)`` traces the module's call, and so goes past its interceptor.
+
+    The ``OptimizedModule`` that it returns therefore gets an interceptor with the same handler.
+    """
 
     def __init__(self: nn.Module, mod: nn.Module, *args: Any, **kwargs: Any) -> None:
         forward: Any = interceptor_at(mod, "forward")

@@ -33,6 +33,8 @@ from ..patching.patcher import Function, Patcher
 from .requirements import require_for
 from .watch.optimizers import parameters_to_clip, reduce_unnoticed_gradients
 
+_ProcessGroups = tuple[dist.ProcessGroup, ...]
+
 _FOREACH_NORM_TAKES_DTYPE = "dtype" in str(torch.ops.aten._foreach_norm.Scalar._schema)
 _LOCAL_NORM = (
     "with max_norm=inf, torch's clip_grad_norm_ returns the norm of this rank's FSDP1 shards "
@@ -44,7 +46,7 @@ _GLOBAL_NORM = (
     "that: do not reduce it again. A parameter outside every unit counts once, as if all ranks "
     "held copies of it."
 )
-_have_met: weakref.WeakKeyDictionary[Any, set[Any]] = weakref.WeakKeyDictionary()
+_have_met: weakref.WeakKeyDictionary[dist.ProcessGroup, set[object]] = weakref.WeakKeyDictionary()
 """By process group, the call sites that all its ranks have reached, each with its units."""
 
 
@@ -68,13 +70,19 @@ def clip_grad_norm_(
     norm_type = float(norm_type)
     if not norm_type > 0:
         raise ValueError(f"norm_type must be positive or inf, not {norm_type}")
-    layouts = data_parallel_around(model)
-    if not layouts:
+    data_parallels = data_parallel_around(model)
+    if not data_parallels:
         return nn.utils.clip_grad_norm_(model.parameters(), max_norm, norm_type, error_if_nonfinite)
-    for unit in (unit for unit, _ in UNITS.owners(model) if unit.unsharded.watch is not None):
-        reduce_unnoticed_gradients(unit, "Clipping")
+    for unit, _ in UNITS.owners(model):
+        if unit.unsharded.watch is not None:
+            reduce_unnoticed_gradients(unit, "Clipping")
     return _clip(
-        _pieces_of(model), layouts[0], type(model).__name__, max_norm, norm_type, error_if_nonfinite
+        _local_gradients_of(model),
+        data_parallels[0],
+        type(model).__name__,
+        max_norm,
+        norm_type,
+        error_if_nonfinite,
     )
 
 
@@ -104,15 +112,16 @@ def _clip_by_the_true_norm(original: Function) -> Function:
 
 @torch.no_grad()
 def _clip_parameters(
-    params: list[Any], max_norm: float, norm_type: float, error_if_nonfinite: bool
+    params: list[torch.Tensor], max_norm: float, norm_type: float, error_if_nonfinite: bool
 ) -> torch.Tensor | None:
-    """Return None if torch's own function is the one to use."""
+    """Clip by the norm over all ranks and return it, or return None to leave the job to torch."""
     owners = _flat_owners(params)
-    if not params:  # a list of those with gradients may be empty on this rank alone
+    if not params:
+        # The caller may list only parameters with gradients, and get none on this rank alone.
         owners = {unit: {0} for unit in UNITS.all() if unit.gradients.local_shards_are_empty()}
     if any(unit in unit.tree.unsynced for unit in owners):
         return None  # no_sync has left each rank whole gradients of its own
-    # A summoned unit's gradients are whole, and a running one's are not final.
+    # Leave out summoned units, whose gradients are full, and running ones, whose are not final.
     sharded = [
         unit
         for unit in owners
@@ -120,30 +129,30 @@ def _clip_parameters(
     ]
     if not norm_type > 0 or in_backward():
         return None
-    layout: DataParallel | None
+    data_parallel: DataParallel | None
     if sharded:
         if math.isinf(max_norm):
             _log_on_the_first_rank(_LOCAL_NORM)
             return None
-        layout, name = sharded[0].params.data_parallel()[0], sharded[0].path
-    elif (layout := _layout_of_mixed_gradients(params)) is not None:
+        data_parallel, name = sharded[0].params.data_parallel()[0], sharded[0].path
+    elif (data_parallel := _data_parallel_of_mixed_gradients(params)) is not None:
         name = "the model"
     else:
         return None
-    _meet_the_first_time(layout, list(owners))
+    _meet_the_first_time(data_parallel, list(owners))
     _log_on_the_first_rank(_GLOBAL_NORM)
     for unit in owners:
         unit.gradients.are_unclipped = False
     owned = {id(param) for unit in owners for param in unit.params.sharded()}
-    pieces = itertools.chain(
+    shards = itertools.chain(
         *(unit.gradients.local_shards(sorted(positions)) for unit, positions in owners.items()),
-        (_piece_of(param) for param in params if id(param) not in owned),
+        (_local_gradient_of(param) for param in params if id(param) not in owned),
     )
-    return _clip(pieces, layout, name, max_norm, norm_type, error_if_nonfinite)
+    return _clip(shards, data_parallel, name, max_norm, norm_type, error_if_nonfinite)
 
 
-def _flat_owners(params: list[Any]) -> dict[Unit, set[int]]:
-    """Return the FSDP1 units that own any of ``params``, with the positions of those."""
+def _flat_owners(params: list[torch.Tensor]) -> dict[Unit, set[int]]:
+    """Return the FSDP1 units that own any of ``params``, each with their positions in it."""
     ids = set(map(id, params))
     units = dict.fromkeys(weight.unit for weight in map(weight_of, params) if weight)
     return {
@@ -153,7 +162,7 @@ def _flat_owners(params: list[Any]) -> dict[Unit, set[int]]:
     }
 
 
-def _layout_of_mixed_gradients(params: list[Any]) -> DataParallel | None:
+def _data_parallel_of_mixed_gradients(params: list[Any]) -> DataParallel | None:
     """Return where to meet, if torch would refuse these gradients for being on different meshes."""
     meshes = [getattr(param, "device_mesh", None) for param in params if param.grad is not None]
     first = next((param for param in params if is_dtensor(param)), None)
@@ -163,14 +172,17 @@ def _layout_of_mixed_gradients(params: list[Any]) -> DataParallel | None:
     return None if weight is None else weight.unit.params.data_parallel()[0]
 
 
-def _meet_the_first_time(layout: DataParallel, units: list[Unit]) -> None:
-    """A line that all ranks have run with these units is trusted, so steps stay off the store."""
+def _meet_the_first_time(data_parallel: DataParallel, units: list[Unit]) -> None:
+    """Hold a meeting the first time that a line of the user's code clips these units.
+
+    After that the line is trusted to run on all ranks, so that later steps do not use the store.
+    """
     call = _call_site(), frozenset(map(weakref.ref, units))
-    known = _have_met.setdefault(layout.process_groups[0], set())
+    known = _have_met.setdefault(data_parallel.process_groups[0], set())
     if call not in known:
         meet(
-            layout.process_groups,
-            layout.device,
+            data_parallel.process_groups,
+            data_parallel.device,
             "clip_grad_norm_",
             "clip_grad_norm_",
             "clip_grad_norm",
@@ -179,6 +191,7 @@ def _meet_the_first_time(layout: DataParallel, units: list[Unit]) -> None:
 
 
 def _call_site() -> tuple[str, int] | None:
+    """Return the file and line of the nearest caller outside torch and this package."""
     for frame, line in traceback.walk_stack(sys._getframe()):
         if not frame.f_globals.get("__name__", "").startswith(("torch.", "torch_overrides.")):
             return frame.f_code.co_filename, line
@@ -191,39 +204,41 @@ def _log_on_the_first_rank(message: str) -> None:
 
 
 def _clip(
-    found: Iterable[LocalGradient],
-    layout: DataParallel,
+    local_gradients: Iterable[LocalGradient],
+    data_parallel: DataParallel,
     name: str,
     max_norm: float,
     norm_type: float,
     error_if_nonfinite: bool,
 ) -> torch.Tensor:
+    """Scale this rank's gradients by the norm over all ranks, and return that norm."""
     try:
-        pieces = list(found)
+        shards = list(local_gradients)
     except NotReduced:
         raise RuntimeError(
             f"{name} has gradients that no_sync left unreduced. "
             "Run a backward outside no_sync before clipping."
         ) from None
-    total = _total_norm(pieces, norm_type, *layout)
+    total = _total_norm(shards, norm_type, *data_parallel)
     if error_if_nonfinite and not total.isfinite():
         raise RuntimeError(
             f"The gradient norm of order {norm_type} of {name} is non-finite, so "
             "it cannot be clipped. Skip this step, or pass error_if_nonfinite=False."
         )
     scale = (float(max_norm) / (total + 1e-6)).clamp(max=1.0)
-    gradients = [piece.gradient for piece in pieces if piece.gradient is not None]
+    gradients = [shard.gradient for shard in shards if shard.gradient is not None]
     for alike in _by_device_and_dtype(gradients):
         torch._foreach_mul_(alike, scale.to(alike[0].device))
     return total
 
 
 def _by_device_and_dtype(tensors: list[torch.Tensor]) -> list[list[torch.Tensor]]:
-    """A foreach operation is one kernel only for tensors that are alike."""
-    groups: dict[Any, list[torch.Tensor]] = {}
-    for tensor in (each for each in tensors if each.numel() > 0):
-        groups.setdefault((tensor.device, tensor.dtype, tensor.layout), []).append(tensor)
-    return list(groups.values())
+    """Sort the non-empty tensors into lists for which a foreach operation is one kernel."""
+    alike: dict[tuple[torch.device, torch.dtype, torch.layout], list[torch.Tensor]] = {}
+    for tensor in tensors:
+        if tensor.numel() > 0:
+            alike.setdefault((tensor.device, tensor.dtype, tensor.layout), []).append(tensor)
+    return list(alike.values())
 
 
 def _local_term(
@@ -231,66 +246,80 @@ def _local_term(
 ) -> torch.Tensor:
     """Return this rank's share of the norm, in a form that can be summed or maximised."""
     norms = [torch.zeros(1, dtype=dtype, device=device)]
-    values = [each.coalesce().values() if each.is_sparse else each for each in gradients]
+    values = [grad.coalesce().values() if grad.is_sparse else grad for grad in gradients]
     for alike in _by_device_and_dtype(values):
         norms.append(torch.stack(_norms(alike, norm_type)).to(device, dtype))
-    every = torch.cat(norms)
+    all_norms = torch.cat(norms)
     if math.isinf(norm_type):
         # MAX does not reliably carry a NaN between ranks, but does carry infinity.
-        return every.max().nan_to_num(math.inf, math.inf)
-    return every.pow(norm_type).sum()
+        return all_norms.max().nan_to_num(math.inf, math.inf)
+    return all_norms.pow(norm_type).sum()
 
 
 def _norms(alike: list[torch.Tensor], norm_type: float) -> Any:
+    """Return the norm of each tensor, computed in at least float32."""
     if alike[0].element_size() >= 4:
         return torch._foreach_norm(alike, norm_type)
     if _FOREACH_NORM_TAKES_DTYPE:
         return torch._foreach_norm(alike, norm_type, dtype=torch.float32)
-    return [torch.linalg.vector_norm(each, norm_type, dtype=torch.float32) for each in alike]
+    return [torch.linalg.vector_norm(tensor, norm_type, dtype=torch.float32) for tensor in alike]
 
 
 def _total_norm(
-    pieces: list[LocalGradient], norm_type: float, replicas: tuple[Any, ...], device: torch.device
+    shards: list[LocalGradient],
+    norm_type: float,
+    data_parallel_groups: _ProcessGroups,
+    device: torch.device,
 ) -> torch.Tensor:
+    """Return the norm over all ranks, in which each element of each gradient counts once."""
     is_max = math.isinf(norm_type)
-    is_double = any(piece.parameter.dtype == torch.float64 for piece in pieces)
+    is_double = any(shard.parameter.dtype == torch.float64 for shard in shards)
     dtype = torch.float64 if is_double else torch.float32
-    # Keyed by parameter, not gradient, so that every rank issues the same collectives.
-    gradients: dict[tuple[Any, ...], list[torch.Tensor]] = {(): []}
-    for piece in pieces:
-        found = gradients.setdefault(piece.sharded_over or (), [])
-        found += [] if piece.gradient is None else [piece.gradient]
-    # One term for all that lies on the data-parallel ranks, since only some may have an ignored
-    # parameter. Where ranks hold copies it takes their mean: all must agree on the result.
-    terms: dict[tuple[Any, ...], list[torch.Tensor]] = {}
-    for groups, found in gradients.items():
-        over = replicas if set(groups) <= set(replicas) else groups
-        copies = 1 if is_max else math.prod(each.size() for each in over if each not in groups)
-        terms.setdefault(over, []).append(_local_term(found, norm_type, dtype, device) / copies)
+    # Sort the gradients by the process groups that they are sharded over. A parameter without a
+    # gradient adds its key too, so that every rank issues the same collectives.
+    by_sharding: dict[_ProcessGroups, list[torch.Tensor]] = {(): []}
+    for shard in shards:
+        gradients = by_sharding.setdefault(shard.sharded_over or (), [])
+        if shard.gradient is not None:
+            gradients.append(shard.gradient)
+    # All gradients that lie on the data-parallel ranks are reduced together, since only some ranks
+    # may have an ignored parameter. Replicated gradients add their mean over the ranks, because all
+    # ranks must agree on the result.
+    terms: dict[_ProcessGroups, list[torch.Tensor]] = {}
+    for sharded_groups, gradients in by_sharding.items():
+        is_data_parallel = set(sharded_groups) <= set(data_parallel_groups)
+        reduce_over = data_parallel_groups if is_data_parallel else sharded_groups
+        replicated_groups = (other for other in reduce_over if other not in sharded_groups)
+        replicas = 1 if is_max else math.prod(other.size() for other in replicated_groups)
+        terms.setdefault(reduce_over, []).append(
+            _local_term(gradients, norm_type, dtype, device) / replicas
+        )
     combine: Any = torch.max if is_max else torch.sum
-    totals = [combine(torch.stack(found)) for found in terms.values()]
-    for groups, total in zip(terms, totals):
-        for group in groups:
-            dist.all_reduce(total, dist.ReduceOp.MAX if is_max else dist.ReduceOp.SUM, group=group)
+    totals = [combine(torch.stack(local_terms)) for local_terms in terms.values()]
+    reduce_op = dist.ReduceOp.MAX if is_max else dist.ReduceOp.SUM
+    for reduce_over, total in zip(terms, totals):
+        for process_group in reduce_over:
+            dist.all_reduce(total, reduce_op, group=process_group)
     total = combine(torch.stack(totals))
     return total if is_max else total.pow(1 / norm_type)
 
 
-def _pieces_of(model: nn.Module) -> Iterator[LocalGradient]:
+def _local_gradients_of(model: nn.Module) -> Iterator[LocalGradient]:
+    """Yield this rank's part of each gradient of ``model``: first the units', then the others."""
     owned: set[tuple[int, str]] = set()
     seen: set[int] = set()
-    for unit, weights in UNITS.owners(model):
-        owned.update((id(weight.module), weight.name) for weight in weights)
+    for unit, infos in UNITS.owners(model):
+        owned.update((id(info.module), info.name) for info in infos)
         seen.update(map(id, unit.params.sharded()))
-        yield from unit.gradients.local_shards(sorted({weight.position for weight in weights}))
+        yield from unit.gradients.local_shards(sorted({info.position for info in infos}))
     for module in walk(model):
         for name, param in module._parameters.items():
             if param is not None and (id(module), name) not in owned and id(param) not in seen:
                 seen.add(id(param))
-                yield _piece_of(param)
+                yield _local_gradient_of(param)
 
 
-def _piece_of(param: Any) -> LocalGradient:
+def _local_gradient_of(param: torch.Tensor) -> LocalGradient:
     if not is_dtensor(param):
         return LocalGradient(param, param.grad, None)
     return LocalGradient(

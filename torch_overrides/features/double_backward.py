@@ -2,8 +2,8 @@
 
 The first backward runs as on stock torch, and reshards. The graph that it builds has saved the
 weights, and leads into the middle of each unit's forward, past FSDP's hooks. So a gradient for one
-of its results all-gathers every unit that it reached, and keeps them until that backward ends. If
-the graph is dropped, nothing is left behind.
+of its results all-gathers every unit that the first backward reached, and leaves them unsharded
+until the second backward ends. If the graph is dropped, nothing is left behind.
 """
 
 from __future__ import annotations
@@ -24,7 +24,8 @@ _BATCHED = torch._C._dispatch_key_parse("Batched")
 
 
 def install(patcher: Patcher) -> None:
-    # Below torch.autograd.grad where possible, since scripts import that under names of their own.
+    # Where possible, wrap the function that torch.autograd.grad calls, since scripts import grad
+    # itself under names of their own.
     if hasattr(torch.autograd, "_engine_run_backward"):
         patcher.wrap(torch.autograd, "_engine_run_backward", _hook_the_gradients)
     else:
@@ -32,7 +33,7 @@ def install(patcher: Patcher) -> None:
 
 
 def _hook_the_gradients(original: Function) -> Function:
-    """On stock torch, the second backward finds the weights freed."""
+    """On stock torch, the second backward reads weights that the first has resharded."""
 
     def grad(*args: Any, **kwargs: Any) -> Any:
         is_plain_backward = kwargs.get("accumulate_grad", False)
@@ -43,7 +44,7 @@ def _hook_the_gradients(original: Function) -> Function:
         reached: dict[Unit, None] = {}
         GRAD_CALL.reached, differentiable = reached, []
         try:
-            # Or a GPU's hooks would run on another thread, and not find GRAD_CALL.
+            # GRAD_CALL is thread-local, and autograd would run a GPU's hooks on another thread.
             with torch.autograd.set_multithreading_enabled(False):
                 gradients = original(*args, **kwargs)
             differentiable = _nodes_of_all(gradients) if reached else []
@@ -60,14 +61,13 @@ def _hook_the_gradients(original: Function) -> Function:
 
 
 def _nodes_of_all(gradients: object) -> list[Node]:
-    # With is_grads_batched, as in a vectorised Jacobian, the graph is on the tensor inside.
-    plain = (
-        torch._remove_batch_dim(each, 1, 1, 0)
-        if torch._C._dispatch_keys(each).has(_BATCHED)
-        else each
-        for each in tensors_in(gradients)
-    )
-    return [node for tensor in plain for node in nodes_of(tensor)]
+    """Return the autograd nodes of all tensors in ``gradients``."""
+    nodes: list[Node] = []
+    for tensor in tensors_in(gradients):
+        # With is_grads_batched, as in a vectorised Jacobian, the graph is on the tensor inside.
+        is_batched = torch._C._dispatch_keys(tensor).has(_BATCHED)
+        nodes += nodes_of(torch._remove_batch_dim(tensor, 1, 1, 0) if is_batched else tensor)
+    return nodes
 
 
 def _keep_unsharded(unit: Unit) -> None:

@@ -11,7 +11,7 @@ from ..core.registry import UNITS
 
 
 def has_flat_shards(module: nn.Module) -> bool:
-    """Whether computing with the weights of ``module`` would now use pieces of them."""
+    """Whether computing with the weights of ``module`` would now use FSDP1's flat local shards."""
     return any(
         unit.params.are_flat() and not unit.unsharded.is_on_request and unit.is_idle()
         for unit, _ in UNITS.owners(module)
@@ -20,7 +20,10 @@ def has_flat_shards(module: nn.Module) -> bool:
 
 @contextlib.contextmanager
 def editable_weights(layer: nn.Module, caller: str, override: str) -> Iterator[None]:
-    """Every rank must enter this. Only the units that own weights of ``layer`` are gathered."""
+    """Unshard only the units that own weights of ``layer``, and keep what is written to them.
+
+    Every rank must enter this. ``caller`` and ``override`` are for the error if one does not.
+    """
     with contextlib.ExitStack() as stack:
         for unit, _ in UNITS.owners(layer):
             if unit.is_idle() and not unit.unsharded.is_on_request:

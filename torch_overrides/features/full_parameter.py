@@ -12,6 +12,7 @@ from ..core.meeting import meet
 from ..core.ranks import data_parallel_around, meeting_key_around, raise_together
 from ..core.registry import UNITS, unwrapped
 from ..core.tensors import full_tensor
+from ..core.unit import Unit
 from .requirements import require_for
 from .running import Caller, run_call
 
@@ -25,40 +26,45 @@ def get_full_parameter(model: nn.Module, name: str) -> torch.Tensor:
     """
     require_for(model, "get_full_parameter", "fsdp1_entry", "fsdp2_entry")
     *steps, attribute = name.split(".")
-    holder: Any = model
+    module: Any = model
     for step in steps:
-        holder = getattr(holder, step, None)
+        module = getattr(module, step, None)
     owner, is_known = None, False
-    if isinstance(holder, nn.Module):
-        holder = unwrapped(holder)
-        owner = _owner_of(holder, attribute)
-        is_known = owner is not None or holder._parameters.get(attribute) is not None
-    layout = next(iter(data_parallel_around(model)), None)
-    if layout is not None:
+    if isinstance(module, nn.Module):
+        module = unwrapped(module)
+        owner = _owner_of(module, attribute)
+        is_known = owner is not None or module._parameters.get(attribute) is not None
+    data_parallel = next(iter(data_parallel_around(model)), None)
+    if data_parallel is not None:
         caller = f"get_full_parameter({UNITS.path(model)}, {name!r})"
         meet(
-            layout.process_groups,
-            layout.device,
+            data_parallel.process_groups,
+            data_parallel.device,
             f"parameter/{meeting_key_around(model)}",
             caller,
             "",
         )
-    raise_together(None if is_known else f"{UNITS.path(model)} has no parameter {name!r}", layout)
+    raise_together(
+        None if is_known else f"{UNITS.path(model)} has no parameter {name!r}", data_parallel
+    )
     if owner is None:
-        return full_tensor(holder._parameters[attribute])
+        return full_tensor(module._parameters[attribute])
 
-    def copy(_: list[Any]) -> torch.Tensor:
-        # FSDP will free the original. Under tensor parallelism, that is still a DTensor.
-        return full_tensor(getattr(holder, attribute)).clone()
+    def clone_parameter(_: list[Any]) -> torch.Tensor:
+        # A reshard will free the unsharded parameter, so clone it. Under tensor parallelism it is
+        # still a DTensor, so make it a full tensor first.
+        return full_tensor(getattr(module, attribute)).clone()
 
     if owner.forward.is_running():
-        return copy([])
-    how = functools.partial(owner.calls.run_inner, holder)
-    return run_call(owner, how, holder, copy, [], Caller("get_full_parameter of {}", "calls"))
+        return clone_parameter([])
+    run_in_unit = functools.partial(owner.calls.run_inner, module)
+    return run_call(
+        owner, run_in_unit, module, clone_parameter, [], Caller("get_full_parameter of {}", "calls")
+    )
 
 
-def _owner_of(holder: nn.Module, attribute: str) -> Any:
-    for unit, weights in UNITS.owners(holder):
-        if any(each.module is holder and each.name == attribute for each in weights):
+def _owner_of(module: nn.Module, attribute: str) -> Unit | None:
+    for unit, infos in UNITS.owners(module):
+        if any(info.module is module and info.name == attribute for info in infos):
             return unit
     return None

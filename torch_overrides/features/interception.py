@@ -1,8 +1,15 @@
 """Send a module's call, or one of its methods, through a handler.
 
-An *interceptor* stands in the module's ``__dict__`` under the method's name. For the whole call,
-hooks included, that name is ``_compiled_call_impl``, through which nn.Module lets its call be
-replaced. Copies and pickles of the module get no interceptor, and compiled code passes through it.
+An *interceptor* is a callable in the module's ``__dict__``, under the name of the method that it
+hides. To intercept ``module(...)`` itself, hooks included, the name is ``_compiled_call_impl``:
+nn.Module calls that attribute, if it is set, in place of its own ``_call_impl``.
+
+The interceptor calls ``handler(module, body, tensors)``. ``tensors`` lists the arguments that hold
+tensors, and ``body(tensors)`` runs the original method with those in their places. So a handler can
+unshard weights, and move or cast the inputs, without knowing the method's signature. The handler
+of inner calls is in outside_calls.py.
+
+Copies and pickles of the module get no interceptor, and compiled code passes through it.
 """
 
 from __future__ import annotations
@@ -24,13 +31,17 @@ from ..core.tensors import call_with_tensors_apart
 from ..core.unit.calls import Body, UnitRef
 
 CALL = "_compiled_call_impl"
-Handler = Callable[[Any, Body, list[Any]], Any]
+"""The name under which a module's whole call is intercepted."""
+Handler = Callable[[nn.Module, Body, list[Any]], Any]
 """Called with the module, its method, and the arguments that hold tensors."""
 AROUND_HOOKS: list[Callable[..., Any]] = []
-"""What runs the call of a module that has forward hooks; see hooked_activations.py."""
+"""Functions that wrap the call of a module with forward hooks; see hooked_activations.py.
+Each takes the module, its call, whether that call is compiled, and then the call's arguments."""
 
 
 class Interceptor:
+    """Stands in for one method of one module, and sends its calls to ``handler``."""
+
     def __init__(
         self, module: nn.Module, name: str, handler: Handler | None, owner: UnitRef | None
     ) -> None:
@@ -38,8 +49,11 @@ class Interceptor:
         self.handler = handler
         """None if the module's call is intercepted only because it has hooks."""
         self.owner = owner
-        """Given if the user did not ask for the handler. It is skipped in this unit's forward."""
+        """The unit that owns the module's weights, if the user did not ask for the handler. The
+        handler is then skipped under tracing, and where the module can run as it is, as it can
+        inside that unit's forward."""
         self.previous: Any = module.__dict__.get(name)
+        """What the module's ``__dict__`` had under this name before, if anything."""
 
     @traced
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -54,6 +68,7 @@ class Interceptor:
         )
 
     def call_original(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Run what the module would have run without this interceptor."""
         raise NotImplementedError
 
     def remove_from(self, module: nn.Module) -> None:
@@ -63,7 +78,7 @@ class Interceptor:
 
 
 class _CallInterceptor(Interceptor):
-    """``previous`` is the compiled call, after ``module.compile()``."""
+    """Intercepts ``module(...)``. After ``module.compile()``, ``previous`` is the compiled call."""
 
     @traced
     def call_original(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -80,10 +95,13 @@ class _CallInterceptor(Interceptor):
         return self.previous is not None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(None), ()  # for modules such as nn.RNN, which copy this attribute too
+        """Become None in a copy. nn.Module leaves this attribute out, but nn.RNN does not."""
+        return type(None), ()
 
 
 class _MethodInterceptor(Interceptor):
+    """Intercepts one named method, such as ``forward`` or ``generate``."""
+
     def __new__(cls, *args: Any) -> Any:
         # weakref.WeakMethod rebuilds a method as type(method)(function, instance).
         return types.MethodType(*args) if len(args) == 2 else super().__new__(cls)
@@ -103,11 +121,12 @@ class _MethodInterceptor(Interceptor):
             return getattr(type(self.__self__), self.name)(self.__self__, *args, **kwargs)
         return self.__wrapped__(*args, **kwargs)
 
-    # The rest makes it pass for the method, with code that inspects, scripts or exports a module.
+    # The methods below make the interceptor look like the method that it hides, to code that
+    # inspects, scripts or exports a module.
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        # Dynamo reads a real method's fields in C, so it is told the truth.
+        # Dynamo reads a real method's fields in C, so it must be told the real class.
         is_dynamo_asking = TracingContext.try_get() is not None
         return _MethodInterceptor if is_dynamo_asking else type(self.__wrapped__)
 
@@ -118,7 +137,7 @@ class _MethodInterceptor(Interceptor):
 
     @functools.cached_property
     def __func__(self) -> Callable[..., Any]:
-        """For libraries that wrap a method by taking it apart, as accelerate does."""
+        """Return an unbound function that still intercepts. accelerate wraps ``__func__``."""
         inner = self._inner().__func__
 
         @functools.wraps(inner)
@@ -129,15 +148,16 @@ class _MethodInterceptor(Interceptor):
         function.__signature__ = inspect.signature(inner)  # type: ignore[attr-defined]
         return function
 
-    def __reduce_ex__(self, _protocol: Any) -> tuple[Any, ...]:
+    def __reduce_ex__(self, _protocol: object) -> tuple[Any, ...]:
         # A copy holds no sharded weights, so it gets the plain method, bound to itself.
         return operator.getitem, ((self._inner(),), 0)
 
     def _inner(self) -> Any:
+        """Return the bound method that this interceptor hides."""
         if self.previous is not None:
             return self.previous
-        kind = type(self.__self__)  # looked up each time, since sharding changes the class
-        return inspect.getattr_static(kind, self.name).__get__(self.__self__, kind)
+        cls = type(self.__self__)  # looked up each time, since sharding changes the class
+        return inspect.getattr_static(cls, self.name).__get__(self.__self__, cls)
 
 
 def interceptor_at(module: nn.Module, name: str) -> Interceptor | None:
@@ -168,11 +188,12 @@ def stop_intercepting(module: nn.Module, name: str, handler: Handler | None) -> 
 
 
 def is_wrapper(module: nn.Module) -> bool:
+    """Return whether ``module`` is an FSDP1 wrapper."""
     unit = UNITS.of(module)
     return unit is not None and unit.module is not module and len(unit.modules) == 1
 
 
 def defines(module: nn.Module, name: str) -> bool:
-    """False for an FSDP1 wrapper, which only forwards the look-up."""
+    """Return whether ``module`` has the method itself. An FSDP1 wrapper only forwards look-ups."""
     method = module.__dict__.get(name) or getattr(type(module), name, None)
     return callable(method) and not is_wrapper(module)

@@ -18,7 +18,7 @@ from .running import Caller, run_call
 
 
 def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
-    """Have FSDP gather ``module``'s weights around ``method_name``, as it does around ``forward``.
+    """Have FSDP unshard ``module``'s weights around ``method_name``, as around ``forward``.
 
     Works on FSDP1 and FSDP2, for inference and training. Every rank must then
     call the method together. Does nothing if ``module`` is not sharded.
@@ -30,7 +30,8 @@ def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
 
 def install_registration(patcher: Patcher) -> None:
     if hasattr(torch_fsdp, "register_fsdp_forward_method"):
-        # Everywhere, because sorted imports put torch's name above `import torch_overrides`.
+        # Rebind the name in every module that has imported it, because sorted imports put
+        # torch's name above `import torch_overrides`.
         patcher.wrap(
             torch_fsdp,
             "register_fsdp_forward_method",
@@ -41,7 +42,7 @@ def install_registration(patcher: Patcher) -> None:
 
 
 def _register_on_both_apis(original: Function) -> Function:
-    """Stock torch ignores an FSDP1 module without a word, and the method then runs on shards."""
+    """Stock torch silently ignores an FSDP1 module, and the method then runs on shards."""
 
     def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
         if not _register(module, method_name):
@@ -51,32 +52,40 @@ def _register_on_both_apis(original: Function) -> Function:
 
 
 def _register(module: nn.Module, name: str) -> bool:
-    """Register the method if ``module`` is a unit, or what one directly wraps."""
+    """Register the method if ``module`` is a unit or directly inside an FSDP1 wrapper.
+
+    Return whether it was registered.
+    """
     wrapping = (unit for unit in UNITS.parents(module) if unit.module is module)
     unit = UNITS.of(module) or next(wrapping, None)
     if unit is None or not ACTIVATION.is_working(unit.calls.entry_override):
         return False
-    holder = module if unit.calls.torch_registers_methods else _holder_of(module, name)
-    if holder is None or not callable(getattr(module, name, None)):
+    defining_module = (
+        module if unit.calls.torch_registers_methods else _module_defining(module, name)
+    )
+    if defining_module is None or not callable(getattr(module, name, None)):
         raise ValueError(f"{type(module).__name__} does not have a method {name}")
     if name != "forward" or not is_wrapper(module):
-        stop_intercepting(holder, name, run_generate)
-        intercept(holder, name, run_registered)
+        stop_intercepting(defining_module, name, run_generate)
+        intercept(defining_module, name, run_registered)
     return True
 
 
-def _holder_of(module: nn.Module, name: str) -> nn.Module | None:
+def _module_defining(module: nn.Module, name: str) -> nn.Module | None:
     """Find the module that defines ``name``, behind wrappers that forward attribute look-ups."""
-    holders = [each for each in walk(module) if defines(each, name)]
+    candidates = [inner for inner in walk(module) if defines(inner, name)]
     bound_to = getattr(getattr(module, name, None), "__self__", None)
-    return next((each for each in holders if each is bound_to), holders[0] if holders else None)
+    fallback = candidates[0] if candidates else None
+    return next((candidate for candidate in candidates if candidate is bound_to), fallback)
 
 
-def run_registered(module: nn.Module, work: Body, tensors: list[Any]) -> Any:
+def run_registered(module: nn.Module, body: Body, tensors: list[Any]) -> Any:
+    """The handler of a registered method, which runs it as a forward of the nearest unit."""
     unit = UNITS.around(module)
     if unit is None or not (unit.module is module or module in UNITS or UNITS.owners(module)):
-        return work(tensors)
+        return body(tensors)
+    # Where stock torch all-gathers for the method too, the ranks need no meeting.
     caller = (
         None if unit.calls.torch_registers_methods else Caller("A method of {}", "forward_methods")
     )
-    return run_call(unit, unit.calls.run_as_forward, module, work, tensors, caller)
+    return run_call(unit, unit.calls.run_as_forward, module, body, tensors, caller)

@@ -30,7 +30,8 @@ def no_sync(model: nn.Module) -> Iterator[None]:
         for unit in dict.fromkeys(units):
             stack.enter_context(unit.gradients.no_sync())
         for root in roots:
-            root.stand_in.initialise()  # the next backward finds what accumulated through it
+            # The next backward finds the accumulated gradients through the stand-in.
+            root.stand_in.initialise()
             if root.reducer is not None:
                 stack.enter_context(temporarily(root.reducer, why="no_sync", enabled=False))
         yield

@@ -1,4 +1,8 @@
-"""Run a module's call that comes from outside the forward of the unit that owns its weights."""
+"""Handle an inner call: one from outside the forward of the unit that owns the module's weights.
+
+calls.py gives an overview. The module's interceptor sends the call here. Those calls that need no
+unsharding run as they are, and the others go on to running.py.
+"""
 
 from __future__ import annotations
 
@@ -21,37 +25,40 @@ _is_fx_tracing = (
 
 
 class OutsideCalls:
-    """Runs one module's calls that come from outside its owner's forward."""
+    """The handler of one module's inner calls. ``owner`` is the unit that owns its weights."""
 
     def __init__(self, owner: Unit) -> None:
         self._owner = owner.calls.unit_ref
         self._input_dtypes: set[tuple[torch.dtype, ...]] = set()
+        """The input dtypes of the inner calls so far, by which to recognise their recomputation."""
 
-    def __call__(self, module: nn.Module, work: Body, tensors: list[Any]) -> Any:
+    def __call__(self, module: nn.Module, body: Body, tensors: list[Any]) -> Any:
         owner, inputs = self._owner.unit, tensors_in(tensors)
-        assert owner is not None  # or the interceptor would have skipped this
+        assert owner is not None  # otherwise the interceptor would have skipped its handler
         dtypes = tuple(tensor.dtype for tensor in inputs)
-        # Checkpointing also repeats calls that were made inside the forward, and need nothing.
-        is_repeat_from_inside = (
+        # Activation checkpointing also recomputes calls that were made inside the owner's forward.
+        # Those are no inner calls, and need nothing from us.
+        is_recomputing_the_forward = (
             in_backward() and not owner.is_idle() and dtypes not in self._input_dtypes
         )
-        is_symbolic = _is_fx_tracing()  # it computes nothing, on any one rank
-        if is_repeat_from_inside or is_symbolic or _computes_on_shards(owner, inputs):
-            return work(tensors)
-        if not owns_weights_of(owner, module):
-            return work(tensors)
+        is_symbolic = _is_fx_tracing()  # FX computes nothing, and one rank may be tracing alone
+        if is_recomputing_the_forward or is_symbolic or _computes_on_shards(owner, inputs):
+            return body(tensors)
+        if not owns_weights_of(owner, module):  # the user has replaced weights since sharding
+            return body(tensors)
         self._input_dtypes.add(dtypes)
         if not owner.calls.has_whole_weights():
-            work = functools.partial(_without_views_of_weights, owner, work)
-        how = functools.partial(owner.calls.run_inner, module)
-        return run_call(owner, how, module, work, tensors, Caller("Calling {}", "calls"))
+            body = functools.partial(_without_views_of_weights, owner, body)
+        run_in_unit = functools.partial(owner.calls.run_inner, module)
+        return run_call(owner, run_in_unit, module, body, tensors, Caller("Calling {}", "calls"))
 
 
-def _without_views_of_weights(owner: Unit, work: Body, tensors: list[Any]) -> Any:
-    return copy_views_of(work(tensors), owner.params.on_modules())
+def _without_views_of_weights(owner: Unit, body: Body, tensors: list[Any]) -> Any:
+    """Run ``body``, and clone the outputs that are views of weights, which a reshard would free."""
+    return copy_views_of(body(tensors), owner.params.on_modules())
 
 
-def _computes_on_shards(owner: Unit, inputs: list[Any]) -> bool:
-    """FSDP2's shards work as they are with inputs that are DTensors on the same mesh."""
-    meshes = [tensor.device_mesh for tensor in inputs if is_dtensor(tensor)]
+def _computes_on_shards(owner: Unit, inputs: list[torch.Tensor]) -> bool:
+    """Return whether an input is a DTensor on the mesh of FSDP2's shards, which then suffice."""
+    meshes = [tensor.device_mesh for tensor in inputs if is_dtensor(tensor)]  # type: ignore[attr-defined]
     return bool(meshes) and getattr(owner.params.sharded()[0], "device_mesh", None) in meshes

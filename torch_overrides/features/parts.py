@@ -25,7 +25,7 @@ def get_part_state_dict(model: nn.Module, name: str) -> dict[str, Any]:
     """
     require_for(model, "get_part_state_dict", "fsdp1_part_state", "fsdp2_structure")
     part, _ = _find_part(model, name, "get_part_state_dict")
-    with _on_every_rank(part, whole_on_each=False):
+    with _saving_on_every_rank(part, whole_on_each=False):
         return part.state_dict()
 
 
@@ -36,33 +36,42 @@ def set_part_state_dict(model: nn.Module, name: str, state: Mapping[str, Any]) -
     a wrong key or shape on any rank, raises ``ValueError`` on all and changes nothing.
     """
     require_for(model, "set_part_state_dict", "fsdp1_part_state", "fsdp2_structure")
-    part, layout = _find_part(model, name, "set_part_state_dict")
-    with _on_every_rank(part, whole_on_each=True):
+    part, data_parallel = _find_part(model, name, "set_part_state_dict")
+    with _saving_on_every_rank(part, whole_on_each=True):
         current = part.state_dict()
         problem = _mismatch(state, current)
-        raise_together(problem and f"Cannot load {name!r} of {_describe(model)}: {problem}", layout)
-        for key in current:  # reused because it carries the modules' versions
+        raise_together(
+            problem and f"Cannot load {name!r} of {_describe(model)}: {problem}", data_parallel
+        )
+        for key in current:  # this dict is reused because it carries the modules' versions
             current[key] = _distribute_like(state[key], current[key])
         part.load_state_dict(current)
 
 
 def _find_part(model: nn.Module, name: str, function: str) -> tuple[nn.Module, DataParallel | None]:
+    """Meet the other ranks, and return the submodule ``name`` with the model's ranks.
+
+    ``function`` is the public function to name in errors.
+    """
     part: Any = model
-    for step in name.split(".") if name else ():
-        part = getattr(part, step, None)  # FSDP, checkpoint and compile wrappers all forward this
-    layout = next(iter(data_parallel_around(model)), None)
-    if layout is not None:
+    if name:
+        for step in name.split("."):
+            part = getattr(part, step, None)  # FSDP, checkpoint and compile wrappers forward this
+    data_parallel = next(iter(data_parallel_around(model)), None)
+    if data_parallel is not None:
         caller = f"{function}({UNITS.path(model)}, {name!r})"
         meet(
-            layout.process_groups,
-            layout.device,
+            data_parallel.process_groups,
+            data_parallel.device,
             f"{function}/{meeting_key_around(model)}",
             caller,
             "",
         )
     found = isinstance(part, nn.Module)
-    raise_together(None if found else f"{_describe(model)} has no submodule {name!r}", layout)
-    return part, layout
+    raise_together(
+        None if found else f"{_describe(model)} has no submodule {name!r}", data_parallel
+    )
+    return part, data_parallel
 
 
 def _describe(model: nn.Module) -> str:
@@ -71,14 +80,15 @@ def _describe(model: nn.Module) -> str:
 
 
 @contextlib.contextmanager
-def _on_every_rank(part: nn.Module, whole_on_each: bool) -> Iterator[None]:
+def _saving_on_every_rank(part: nn.Module, whole_on_each: bool) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for unit in (*UNITS.within(part), *UNITS.ancestors(part)):
             stack.enter_context(unit.full_params.saving_on_every_rank(whole_on_each))
         yield
 
 
-def _mismatch(given: Any, current: Mapping[str, Any]) -> str | None:
+def _mismatch(given: object, current: Mapping[str, Any]) -> str | None:
+    """Return why ``given`` cannot be loaded in the place of ``current``, or None if it can."""
     if not isinstance(given, Mapping):
         return f"expected a state dict, not {type(given).__name__}"
     if missing := [key for key in current if key not in given]:
@@ -93,12 +103,11 @@ def _mismatch(given: Any, current: Mapping[str, Any]) -> str | None:
             return f"{key!r} is not a tensor with data"
         if value.size() != expected.size():
             return f"{key!r} has shape {tuple(value.size())}, expected {tuple(expected.size())}"
-        if _kind(value) != _kind(expected) and (_kind(value), _kind(expected)) != (
-            "Tensor",
-            "DTensor",
-        ):
+        given_kind, expected_kind = _kind(value), _kind(expected)
+        can_be_distributed = (given_kind, expected_kind) == ("Tensor", "DTensor")
+        if given_kind != expected_kind and not can_be_distributed:
             return (
-                f"{key!r} is a {_kind(value)}, expected a {_kind(expected)}; "
+                f"{key!r} is a {given_kind}, expected a {expected_kind}; "
                 "load under the state-dict type that it was saved with"
             )
     return None
@@ -111,12 +120,10 @@ def _kind(tensor: torch.Tensor) -> str:
 
 
 def _distribute_like(value: Any, current: Any) -> Any:
+    """Shard a full tensor as ``current`` is, if that is a DTensor. Return other values as given."""
     if not is_dtensor(current) or is_dtensor(value):
         return value
     mesh = current.device_mesh
-    whole = value.detach().to(mesh.device_type)
-    return (
-        type(current)
-        .from_local(whole, mesh, run_check=False)
-        .redistribute(mesh, current.placements)
-    )
+    full = value.detach().to(mesh.device_type)
+    replicated = type(current).from_local(full, mesh, run_check=False)
+    return replicated.redistribute(mesh, current.placements)

@@ -16,14 +16,20 @@ from ..core.registry import UNITS, walk
 from ..core.tensors import is_dtensor
 from .summon.context import whole_on_the_cpu
 
-_saves_seen: collections.Counter[str] = collections.Counter()
+_solo_saves_seen: collections.Counter[str] = collections.Counter()
+"""By store key, how many saves without an all-gather this rank knows of. The writer counts its own
+on the store, so a higher count there means that it has gone ahead without this rank."""
 
 
 class Save:
     """One call that saves ``model``."""
 
     def __init__(self, model: nn.Module, writes: bool, shared_path: object | None) -> None:
-        """Give ``shared_path`` if the writer may have a state dict that the other ranks lack."""
+        """``writes`` says whether this rank writes the files.
+
+        Give ``shared_path`` if the writer may have a state dict that the other ranks lack. It then
+        needs no all-gather, and tells them so under a store key that includes this path.
+        """
         self._model, self._writes = model, writes
         self._key = (
             f"torch_overrides/saved/{meeting_key_around(model)}/{shared_path}"
@@ -32,40 +38,50 @@ class Save:
         )
 
     def needs_no_help(self) -> None:
-        """Tell the other ranks not to wait for this one. This waits for none of them."""
+        """Note that this rank saves without an all-gather, so that none waits for the writer.
+
+        This does not wait for any other rank.
+        """
         if self._key:
-            _saves_seen[self._key] += 1
-            self._count_unhelped(add=int(self._writes))
+            _solo_saves_seen[self._key] += 1
+            self._count_solo_saves(add=int(self._writes))
 
     @contextlib.contextmanager
     def whole_weights(self, name: str, override: str) -> Iterator[None]:
+        """Give the writer full weights on the CPU, unless it turns out to have saved alone."""
         with contextlib.ExitStack() as stack:
             try:
                 stack.enter_context(
-                    whole_on_the_cpu(self._model, self._writes, name, override, self._is_needless)
+                    whole_on_the_cpu(
+                        self._model, self._writes, name, override, self._has_writer_saved_alone
+                    )
                 )
             except CalledOff:
-                _saves_seen[self._key] += 1
+                _solo_saves_seen[self._key] += 1
             yield
 
-    def _is_needless(self) -> bool:
+    def _has_writer_saved_alone(self) -> bool:
         if not self._key or self._writes:
             return False
-        return self._count_unhelped(add=0) > _saves_seen[self._key]
+        return self._count_solo_saves(add=0) > _solo_saves_seen[self._key]
 
-    def _count_unhelped(self, add: int) -> int:
+    def _count_solo_saves(self, add: int) -> int:
+        """Add to the writer's count on the store, and return the new count."""
         return dist.distributed_c10d._get_default_store().add(self._key, add)
 
 
 def has_sharded_weights_under(model: nn.Module, names: list[str]) -> bool:
     """Whether any step in the path of a sharded weight is one of ``names``."""
-    weights = [weight for _, weights in UNITS.owners(model) for weight in weights]
-    steps = {step for each in weights for step in (*UNITS.path(each.module).split("."), each.name)}
+    infos = [info for _, owned in UNITS.owners(model) for info in owned]
+    steps = {step for info in infos for step in (*UNITS.path(info.module).split("."), info.name)}
     return not steps.isdisjoint(names)
 
 
 def state_gathered_by_hooks(model: nn.Module) -> dict[str, Any] | None:
-    """On FSDP2, users get whole weights with a state-dict hook that calls full_tensor()."""
+    """Return the state dict if the user's own hooks make all its values full tensors, else None.
+
+    On FSDP2, users get full weights with a state-dict hook that calls ``full_tensor()``.
+    """
     has_hooks = any(module._state_dict_hooks for module in walk(model))
     if not has_hooks or not all(unit.params.are_dtensors for unit, _ in UNITS.owners(model)):
         return None

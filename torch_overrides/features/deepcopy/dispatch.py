@@ -10,7 +10,6 @@ from __future__ import annotations
 import copy
 import copyreg
 import functools
-from typing import Any
 
 from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
@@ -23,30 +22,31 @@ from ..interception import is_wrapper
 from ..make_root.root import root_of
 from .model_copy import ModelCopy
 
-_COPIERS: dict[type, Any] = copy._deepcopy_dispatch  # type: ignore[attr-defined]
+_COPIERS: dict[type, object] = copy._deepcopy_dispatch  # type: ignore[attr-defined]
 
 
 def install(patcher: Patcher) -> None:
-    UNITS.class_listeners.append(_take_over)
-    patcher.on_revert(functools.partial(UNITS.class_listeners.remove, _take_over))
-    patcher.on_revert(_hand_back)
-    patcher.on_revert(UNITS.subscribe(_take_over_unit))
+    UNITS.class_listeners.append(_register_copier)
+    patcher.on_revert(functools.partial(UNITS.class_listeners.remove, _register_copier))
+    patcher.on_revert(_unregister_copiers)
+    patcher.on_revert(UNITS.subscribe(_register_copiers_for))
 
 
-def _take_over(cls: type) -> None:
+def _register_copier(cls: type) -> None:
     _COPIERS.setdefault(cls, _deepcopy)
 
 
-def _take_over_unit(unit: Unit) -> None:
+def _register_copiers_for(unit: Unit) -> None:
     if unit.nesting.is_stand_in:
-        _take_over(type(unit.module.model))
+        _register_copier(type(unit.module.model))
     elif unit.module not in unit.modules:  # an FSDP1 wrapper
-        _take_over(type(unit.modules[0]))
+        _register_copier(type(unit.modules[0]))
         if UNITS.outermost(unit.module):
-            _take_over(type(unit.module))
+            # The user may copy the module inside the wrapper, which has further units in it.
+            _register_copier(type(unit.module))
 
 
-def _hand_back() -> None:
+def _unregister_copiers() -> None:
     for cls in [cls for cls, copier in _COPIERS.items() if copier is _deepcopy]:
         del _COPIERS[cls]
 
@@ -70,7 +70,7 @@ def _forwards_to_the_users_method(module: nn.Module) -> bool:
 
 
 def _copy_as_usual(module: nn.Module, memo: Memo) -> nn.Module:
-    """For the instances of such a class that are not sharded."""
+    """Do what ``copy.deepcopy`` would: a class with our copier may have unsharded instances too."""
     if (own := getattr(module, "__deepcopy__", None)) is not None:
         return own(memo)
     reducer = copyreg.dispatch_table.get(type(module))

@@ -27,12 +27,15 @@ from ..methods import run_registered
 from .state_dicts import allow_foreach_over_values, write_edits_through
 
 _SHARDING_MARKS = ("__composable_api", "_is_fsdp_managed_module", "_fsdp_use_orig_params")
-"""How the names of the attributes begin that FSDP puts on the user's modules."""
+"""The prefixes of the attributes that FSDP puts on the user's modules."""
 _copies_made: weakref.WeakKeyDictionary[Unit, int] = weakref.WeakKeyDictionary()
 
 
 class ModelCopy:
-    """Lives in the memo, because a plain container hands us its units one at a time."""
+    """The state of one ``copy.deepcopy`` call.
+
+    It is stored in the memo, because a plain container hands us its units one at a time.
+    """
 
     @classmethod
     def of(cls, memo: Memo) -> ModelCopy:
@@ -46,16 +49,20 @@ class ModelCopy:
         self._reached: dict[int, nn.Module] = {}
         """The modules whose copies are yet to be finished."""
         self._empty: list[nn.Module] = []
-        """Those whose copies have no attributes yet."""
+        """The modules whose copies have no attributes yet."""
         self._is_running = False
-        memo.update((id(group), group) for group in dist.distributed_c10d._world.pg_map)
+        # The copy shares the process groups with the original.
+        process_groups = dist.distributed_c10d._world.pg_map
+        memo.update((id(process_group), process_group) for process_group in process_groups)
 
     def copy(self, module: nn.Module, inside: nn.Module | None = None) -> nn.Module:
         """Copy ``module``, together with the wrapper that it is ``inside``."""
         self._start(module if inside is None else inside)
         if id(module) not in self._memo:
             self._make_empty_copy(module)
-        if not self._is_running:  # else a module refers to this one, and its copy can wait
+        # In a nested call, a module that is being filled refers to this one. The empty copy will do
+        # for that, and the outer call fills it later.
+        if not self._is_running:
             self._is_running = True
             while self._empty:
                 self._fill(self._empty.pop())
@@ -64,26 +71,28 @@ class ModelCopy:
         return self._memo[id(module)]
 
     def _start(self, top: nn.Module) -> None:
-        modules = [each for each in walk(top) if id(each) not in self._memo]
-        self._reached.update((id(each), each) for each in modules)
+        """Put empty copies of the units in ``top`` in the memo, and begin to copy their weights."""
+        modules = [module for module in walk(top) if id(module) not in self._memo]
+        self._reached.update((id(module), module) for module in modules)
         units = [unit for unit in map(UNITS.of, modules) if unit and unit not in self._copies]
         is_plain = all(unit.full_params.are_plain for unit in units)
         if not is_plain:
             self._refuse_what_cannot_be_copied(top, units)
         for module in modules:
             for table, key in sharding_hooks(module):
-                self._memo[id(table[key])] = table[key]  # not to be copied, and dropped below
+                self._memo[id(table[key])] = table[key]  # not copied; _finish drops the hook
             unit = UNITS.of(module)
             is_wrapper = unit is not None and unit.module not in unit.modules
             if is_plain and is_wrapper:
                 self._memo[id(module)] = self._unwrapped_copy(module)
             elif unit is not None or root_of(module) is not None:
                 self._make_empty_copy(module, is_plain)
-        for unit in () if is_plain else dict.fromkeys(units):
-            self._start_unit(unit)
+        if not is_plain:
+            for unit in dict.fromkeys(units):
+                self._start_unit(unit)
 
     def _start_unit(self, unit: Unit) -> None:
-        pause_watching([unit])  # which brings edits of a gathered copy to the shard
+        pause_watching([unit])  # this writes edits of unsharded parameters to the local shards
         try:
             with torch.inference_mode(False), torch.no_grad():
                 self._copies[unit] = unit.full_params.start_copy(self._memo)
@@ -107,14 +116,14 @@ class ModelCopy:
                     f"torch_overrides: cannot copy {name} during a forward or a backward through "
                     f"{unit.path}. Copy it before or after."
                 )
-        outer = [each for each in UNITS.parents(top) if each not in self._copies]
-        around = [module for each in outer for module in UNITS.plain(each.modules[0])]
+        outer_units = [unit for unit in UNITS.parents(top) if unit not in self._copies]
+        around = [module for unit in outer_units for module in UNITS.plain(unit.modules[0])]
         for part in (top, *(module for module in around if id(module) in self._memo)):
-            for owner, weights in UNITS.owners_outside(part):
+            for owner, infos in UNITS.owners_outside(part):
                 if owner not in self._copies:
                     raise RuntimeError(
                         f"torch_overrides: cannot copy {UNITS.path(part)}, because "
-                        f"{UNITS.path(weights[0].module)}.{weights[0].name} is sharded by "
+                        f"{UNITS.path(infos[0].module)}.{infos[0].name} is sharded by "
                         f"{owner.path}, which is outside it. Copy {owner.path} and take the part "
                         "from that, or copy the part inside torch_overrides.summon_full_params "
                         "for a plain copy."
@@ -125,6 +134,7 @@ class ModelCopy:
         self._empty.append(module)
 
     def _unwrapped_copy(self, wrapper: Any) -> nn.Module:
+        """Return the copy of the module inside an FSDP1 wrapper, which a plain copy leaves out."""
         inner = wrapper._fsdp_wrapped_module
         if inner in UNITS:
             return self._unwrapped_copy(inner)
@@ -133,6 +143,7 @@ class ModelCopy:
         return self._memo[id(inner)]
 
     def _fill(self, module: nn.Module) -> None:
+        """Give the empty copy of ``module`` deep copies of its attributes, except FSDP's own."""
         # A parametrized module refuses to be pickled, but not to be copied.
         state = dict(vars(module) if is_parametrized(module) else module.__getstate__())
         unit = UNITS.of(module)
@@ -144,6 +155,7 @@ class ModelCopy:
         self._memo[id(module)].__setstate__(copy.deepcopy(state, self._memo))
 
     def _finish(self) -> None:
+        """Make units of the filled copies, and give them their own hooks and interceptors."""
         reached, self._reached = self._reached.values(), {}
         # An FSDP1 wrapper has no copy of its own in a plain model.
         pairs = [
@@ -157,13 +169,13 @@ class ModelCopy:
         units = dict.fromkeys(UNITS.of(old) for old, _ in pairs)
         sharded = [unit for unit in units if unit is not None and unit in self._copies]
         with torch.inference_mode(False):
-            for unit in sorted(sharded, key=lambda each: -len(each.ancestors())):
+            for unit in sorted(sharded, key=lambda unit: -len(unit.ancestors())):
                 self._finish_unit(unit)
-        for each in self._copies.values():
-            each.link_to_other_copies()
+        for unit_copy in self._copies.values():
+            unit_copy.link_to_other_copies()
         for old, new in pairs:
             if not _is_summoned(old):
-                self._add_what_was_asked_for(old, new)
+                self._copy_registered_methods_and_root(old, new)
         for old, new in pairs:
             _order_hooks_alike(old, new)
 
@@ -172,13 +184,15 @@ class ModelCopy:
         copied = self._copies[unit].finish(f"{unit.number}.{_copies_made[unit]}")
         copied.forward.stays_unsharded = unit.forward.stays_unsharded
         copied.full_params.on_state_dict = write_edits_through
-        if unit.params.are_dtensors and not any(each in self._copies for each in unit.ancestors()):
+        if unit.params.are_dtensors and not any(up in self._copies for up in unit.ancestors()):
             for module in copied.modules:
                 module._register_state_dict_hook(allow_foreach_over_values)
 
-    def _add_what_was_asked_for(self, old: nn.Module, new: nn.Module) -> None:
+    def _copy_registered_methods_and_root(self, old: nn.Module, new: nn.Module) -> None:
         for name, method in vars(old).items():
-            if any(each.handler is run_registered for each in _routes(method)):
+            if any(
+                interceptor.handler is run_registered for interceptor in _interceptors_of(method)
+            ):
                 intercept(new, name, run_registered)
         if (root := root_of(old)) is not None:
             root.copy_to(new, copy.deepcopy(root.ignored, self._memo))
@@ -190,35 +204,44 @@ def _is_summoned(module: nn.Module) -> bool:
 
 
 def _plain_class(module: nn.Module) -> type:
+    """Return the class that ``module`` had before ``fully_shard`` changed it."""
+
     def is_sharded(cls: type) -> bool:
         return any(base.__name__ == "FSDPModule" for base in cls.__mro__)
 
     return next(cls for cls in type(module).__mro__ if not is_sharded(cls))
 
 
-def _routes(method: Any) -> list[Interceptor]:
-    """Return the routings of one method, the outermost first."""
-    return [method, *_routes(method.previous)] if isinstance(method, Interceptor) else []
+def _interceptors_of(method: object) -> list[Interceptor]:
+    """Return the interceptors that are stacked on one method, the outermost first."""
+    return [method, *_interceptors_of(method.previous)] if isinstance(method, Interceptor) else []
 
 
 def _drop_what_sharding_added(old: nn.Module, new: nn.Module, is_plain: bool) -> None:
     for table, key in sharding_hooks(new):
         del table[key]
     for name, method in vars(old).items():
-        if (routes := _routes(method)) and routes[-1].previous is None:
-            vars(new).pop(name, None)  # the copy of a routing is the class's method, bound
-    for name in [name for name in vars(new) if is_plain and name.startswith(_SHARDING_MARKS)]:
-        del vars(new)[name]
+        if (interceptors := _interceptors_of(method)) and interceptors[-1].previous is None:
+            vars(new).pop(name, None)  # the interceptor was copied as the class's method, bound
+    if is_plain:
+        for name in [name for name in vars(new) if name.startswith(_SHARDING_MARKS)]:
+            del vars(new)[name]
 
 
 def _order_hooks_alike(old: nn.Module, new: nn.Module) -> None:
-    """Whether a user's hook sees gathered weights and cast tensors depends on its place."""
+    """Put the forward hooks of ``new`` in the order that those of ``old`` have.
+
+    Whether a user's hook sees unsharded weights and cast tensors depends on whether it runs before
+    or after FSDP's. FSDP's hooks have new keys in the copy, so they are matched by name.
+    """
     for name in FORWARD_TABLES:
         table = getattr(new, name)
-        added = {
+        fsdp_keys = {
             function_of(table[key]).__qualname__: key for _, key in sharding_hooks(new, (name,))
         }
-        for key, hook in getattr(old, name).items() if added else ():
-            place = added.get(getattr(function_of(hook), "__qualname__", ""), key)
-            if place in table:
-                table.move_to_end(place)
+        if not fsdp_keys:
+            continue
+        for old_key, hook in getattr(old, name).items():
+            new_key = fsdp_keys.get(getattr(function_of(hook), "__qualname__", ""), old_key)
+            if new_key in table:
+                table.move_to_end(new_key)

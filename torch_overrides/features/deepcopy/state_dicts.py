@@ -1,8 +1,9 @@
 """Make edits of a deep copy's state dict reach its weights, as they do without FSDP.
 
-FSDP1's ``state_dict()`` holds copies, so an EMA that edits its values would do nothing. Programs
+FSDP1's ``state_dict()`` holds clones, so an EMA that edits its values would do nothing. Programs
 may count on that for a model that they wrapped themselves, so this is for deep copies only.
-FSDP2's holds the weights themselves, but beside plain buffers.
+FSDP2's state dict holds the weights themselves, but mixes those DTensors with plain buffers, which
+torch's foreach operations refuse.
 """
 
 from __future__ import annotations
@@ -20,10 +21,12 @@ from ..watch.operation import Observer, Operation
 
 
 def write_edits_through(saved: SavedValue) -> None:
-    watch(saved.value, _WholeValue(saved) if saved.is_whole_on_every_rank else _PartialValue(saved))
+    watch(saved.value, _FullValue(saved) if saved.is_whole_on_every_rank else _PartialValue(saved))
 
 
-def allow_foreach_over_values(_: Any, state: dict[str, Any], prefix: str, _metadata: Any) -> None:
+def allow_foreach_over_values(
+    _: object, state: dict[str, Any], prefix: str, _metadata: object
+) -> None:
     """A state-dict hook. Torch refuses a foreach operation over DTensors and plain buffers."""
     for key, value in state.items():
         if key.startswith(prefix) and type(value) is torch.Tensor and not value.requires_grad:
@@ -31,10 +34,14 @@ def allow_foreach_over_values(_: Any, state: dict[str, Any], prefix: str, _metad
 
 
 class _BesideDTensors(Observer):
-    runs_operations = True  # so a foreach operation runs for one position at a time
+    """Observes a plain buffer only so that a foreach operation runs one position at a time."""
+
+    runs_operations = True
 
 
 class _Value(Observer):
+    """Observes one value of a state dict, and is told before and after each in-place edit."""
+
     runs_operations = True
 
     def __init__(self, saved: SavedValue) -> None:
@@ -44,13 +51,13 @@ class _Value(Observer):
         return self.source() is not None
 
     def run(self, operation: Operation) -> Any:
-        observers = (operation.observers.get(id(each)) for each in operation.written)
-        edited = [each for each in observers if isinstance(each, _Value)]
-        for each in edited:
-            each.before_edit()
+        observers = (operation.observers.get(id(tensor)) for tensor in operation.written)
+        edited = [observer for observer in observers if isinstance(observer, _Value)]
+        for value in edited:
+            value.before_edit()
         result = operation.run()
-        for each in edited:
-            each.after_edit(operation)
+        for value in edited:
+            value.after_edit(operation)
         return result
 
     def before_edit(self) -> None: ...
@@ -58,21 +65,21 @@ class _Value(Observer):
     def after_edit(self, operation: Operation) -> None: ...
 
 
-class _WholeValue(_Value):
-    """Stands behind the value and its views."""
+class _FullValue(_Value):
+    """Writes edits of a value that is full on every rank, or of its views, to the model."""
 
     def __init__(self, saved: SavedValue) -> None:
         super().__init__(saved)
-        self._whole = get_data(saved.value)  # an alias, so that the value is in no cycle
+        self._full = get_data(saved.value)  # an alias, to avoid a reference cycle with the value
 
     @torch.no_grad()
     def before_edit(self) -> None:
-        """The weight may have changed since the state dict was taken."""
+        """Refresh the value, since the weight may have changed after the state dict was taken."""
         source: Any = self.source()
         if isinstance(source, ShardedWeight):
-            source.cut(self._whole).copy_(source.local_shard())
+            source.cut(self._full).copy_(source.local_shard())
         else:
-            self._whole.copy_(source)
+            self._full.copy_(source)
 
     @torch.no_grad()
     def after_edit(self, operation: Operation) -> None:
@@ -80,20 +87,23 @@ class _WholeValue(_Value):
         if operation.name == "data=":
             return  # without FSDP too, that only points the value at other memory
         if not isinstance(source, ShardedWeight):
-            source.copy_(self._whole)
+            source.copy_(self._full)
             return
-        source.load(self._whole)
+        source.load(self._full)
         if source.unit.unsharded.watch is not None:
             source.unit.unsharded.watch.note_edit()
 
     def notice(self, operation: Operation, tensor: torch.Tensor, result: Any) -> None:
+        """Observe the views that an operation made of the value."""
         for view in tensors_in(result):
             is_own = view is tensor or isinstance(view, torch.nn.Parameter)
-            if not is_own and shares_memory(view, self._whole):
+            if not is_own and shares_memory(view, self._full):
                 watch(view, self)
 
 
 class _PartialValue(_Value):
+    """Refuses edits of a value that is sharded, or that only rank 0 has."""
+
     def before_edit(self) -> None:
         raise RuntimeError(
             f"torch_overrides: editing {self.key!r} in place would not change the model, because "

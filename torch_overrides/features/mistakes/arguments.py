@@ -11,9 +11,11 @@ import torch
 from ...core.tensors import tensors_in
 from ...core.unit import Unit
 
-_FSDPS_NODES = ("ToCopy", "RegisterPostBackward")
+_FSDP_NODE_NAMES = ("ToCopy", "RegisterPostBackward")
 _passed_uncopied: collections.deque[int] = collections.deque(maxlen=4)
-"""Newer FSDP2 copies a shared cache only once an earlier unit has put a tensor in it."""
+"""The ids of the latest containers that reached an innermost unit without being copied. Newer FSDP2
+copies a shared cache only once an earlier unit has put a tensor in it, and this tells such a cache
+from a batch."""
 
 
 class Call(NamedTuple):
@@ -23,6 +25,7 @@ class Call(NamedTuple):
     given: tuple[tuple[object, ...], dict[str, object]]
     """The caller's ``(args, kwargs)``."""
     received: tuple[tuple[object, ...], dict[str, object]]
+    """The ``(args, kwargs)`` that FSDP passed to the forward."""
     output: object
 
 
@@ -33,7 +36,8 @@ def lost_write(call: Call) -> object | None:
     for given, received in zip(call.given, call.received):
         for own, copy in _pairs_within(given, received):
             if own is copy:
-                _passed_uncopied.extend([id(own)] if is_innermost else [])
+                if is_innermost:
+                    _passed_uncopied.append(id(own))
             elif _was_written(own, copy) and _contents(copy) not in returned:
                 return own
     return None
@@ -57,6 +61,7 @@ def _containers_in(value: object) -> Iterator[object]:
 
 
 def _pairs(own: object, copy: object) -> Iterator[tuple[object, object]]:
+    """Yield each dict or list in ``own``, itself included, with its counterpart in ``copy``."""
     if isinstance(own, (dict, list)) and isinstance(copy, (dict, list)):
         yield own, copy
     yield from _pairs_within(own, copy)
@@ -71,17 +76,18 @@ def _pairs_within(own: object, copy: object) -> Iterator[tuple[object, object]]:
 
 def _was_written(own: object, copy: object) -> bool:
     before, after = _items(own), _items(copy)
-    is_a_batch = isinstance(own, dict) and any(each.dim() > 0 for each in tensors_in(own))
+    is_a_batch = isinstance(own, dict) and any(tensor.dim() > 0 for tensor in tensors_in(own))
     if is_a_batch and id(own) not in _passed_uncopied:
-        return False  # models use theirs as scratch space, and the caller never looks again
+        return False  # models use a batch as scratch space, and the caller never reads it again
     return any(key not in before or _was_replaced(before[key], new) for key, new in after.items())
 
 
 def _was_replaced(old: object, new: object) -> bool:
+    """Return whether the forward, and not FSDP, put ``new`` where the caller had ``old``."""
     if not isinstance(new, torch.Tensor):
         return isinstance(old, (type(None), int, float)) and new is not old
     if not isinstance(old, torch.Tensor):
         return True
-    # FSDP replaces tensors too, to cast or hook them.
-    is_computed = new.grad_fn is not None and not new.grad_fn.name().startswith(_FSDPS_NODES)
+    # FSDP replaces tensors too, to cast or hook them, so its autograd nodes do not count.
+    is_computed = new.grad_fn is not None and not new.grad_fn.name().startswith(_FSDP_NODE_NAMES)
     return old.dim() == 0 and new is not old and is_computed

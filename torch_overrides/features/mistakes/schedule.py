@@ -28,10 +28,11 @@ from .ties import explain_failures_of_ties
 
 Subject = TypeVar("Subject")
 _TIMES = 2
-"""The first step may be a library's own, with zeros for gradients, to create optimizer state."""
+"""How many steps, or forwards in each grad mode, are checked. One is not enough: the first step may
+be a library's own, with zeros for gradients, to create optimizer state."""
 
 _PROGRESS = "_overrides_progress"
-_told_of_model: weakref.WeakKeyDictionary[Unit, set[object]] = weakref.WeakKeyDictionary()
+_warned_by_model: weakref.WeakKeyDictionary[Unit, set[object]] = weakref.WeakKeyDictionary()
 """The checks that have warned, by a model's outermost unit."""
 
 
@@ -49,37 +50,43 @@ def install(patcher: Patcher) -> None:
     def start_checking(unit: Unit) -> None:
         hook_into_steps()
         units.unchecked.add(unit)
-        unit.forward.checks_left, unit.forward.check_arguments = (
-            {False: _TIMES, True: _TIMES},
-            _check_call,
-        )
+        unit.forward.checks_left = {False: _TIMES, True: _TIMES}
+        unit.forward.check_arguments = _check_call
 
     patcher.on_revert(UNITS.subscribe(start_checking))
 
 
 def _run(
-    some_checks: Iterable[Callable[[Subject], str | None]], subject: Subject, told: set[object]
+    some_checks: Iterable[Callable[[Subject], str | None]], subject: Subject, warned: set[object]
 ) -> None:
-    """Skip the checks that are in ``told``, and add those that warn."""
+    """Run the checks that are not in ``warned`` on ``subject``, and add those that warn to it."""
     for check in some_checks:
-        if check not in told and (message := check(subject)) is not None:
-            told.add(check)  # first, since the warning may be an error
+        if check not in warned and (message := check(subject)) is not None:
+            warned.add(check)  # first, since the warning may be an error
             warnings.warn(f"torch_overrides: {message}", MistakeWarning, stacklevel=1)
 
 
-def _told_of(unit: Unit) -> set[object]:
+def _warned_for_model_of(unit: Unit) -> set[object]:
     outermost = (unit, *unit.ancestors())[-1]
-    return _told_of_model.setdefault(outermost, set())
+    return _warned_by_model.setdefault(outermost, set())
 
 
 @functools.lru_cache(maxsize=1)
-def _told_of_small_optimizers(_units_so_far: int) -> set[object]:
-    """A model may have one optimizer for each parameter, and must not get a warning for each."""
+def _warned_for_small_optimizers(_units_so_far: int) -> set[object]:
+    """Return the checks that have warned of any optimizer with a single parameter.
+
+    A model may have one optimizer for each parameter, and must not get a warning for each. The
+    argument is only the cache's key, so that each new unit starts a new set.
+    """
     return set()
 
 
 class _FirstForwards(Watcher):
-    """An optimizer that steps from a gradient hook never does, so these cannot wait for a step."""
+    """Runs the unit checks in each unit's first forward with gradients.
+
+    They cannot wait for a step: an optimizer that steps from a gradient hook never steps if FSDP
+    does not call that hook.
+    """
 
     def __init__(self) -> None:
         self.unchecked: weakref.WeakSet[Unit] = weakref.WeakSet()
@@ -88,16 +95,16 @@ class _FirstForwards(Watcher):
         is_training = torch.is_grad_enabled() and purpose in FORWARDS
         if not is_training or not self.unchecked:
             return
-        for unit in [each for each in units if each in self.unchecked]:
+        for unit in [unit for unit in units if unit in self.unchecked]:
             self.unchecked.remove(unit)
             explain_failures_of_ties(unit)
-            _run(checks.UNIT_CHECKS, unit, _told_of(unit))
+            _run(checks.UNIT_CHECKS, unit, _warned_for_model_of(unit))
 
 
 def _check_call(unit: Unit, given: Any, received: Any, output: object) -> None:
     unit.forward.checks_left[torch.is_grad_enabled()] -= 1
-    if not any(map(has_users_pre_hooks, unit.modules)):  # which may replace the arguments
-        _run(checks.CALL_CHECKS, Call(unit, given, received, output), _told_of(unit))
+    if not any(map(has_users_pre_hooks, unit.modules)):  # such a hook may replace the arguments
+        _run(checks.CALL_CHECKS, Call(unit, given, received, output), _warned_for_model_of(unit))
 
 
 def _stop_checking_calls() -> None:
@@ -106,19 +113,21 @@ def _stop_checking_calls() -> None:
 
 
 class _Progress:
-    """How far one optimizer has been checked. It is kept on that, and holds no parameter."""
+    """How far one optimizer has been checked. It is stored on that, and holds no parameter."""
 
     def __init__(self) -> None:
         self.fingerprint: list[int] = []
+        """The count of units added, then each parameter group's size. A change restarts checks."""
         self.steps_left = 0
-        self.told: set[object] = set()
+        self.warned: set[object] = set()
         self.may_be_unfrozen: list[tuple[int, int]] = []
-        """The group and the index of each parameter that no unit owns, and that has no gradient."""
+        """The parameters that no unit owns and that have no gradient, each as the index of its
+        parameter group and its index there. If one gets a gradient, the checks run again."""
 
 
 @traced
 def _after_step(optimizer: Optimizer, *_: Any) -> None:
-    """After the step, since a closure computes the gradients inside it."""
+    """Check after the step, not before, since a closure computes the gradients inside it."""
     if is_compiling():
         return
     if (progress := optimizer.__dict__.get(_PROGRESS)) is None:
@@ -139,17 +148,18 @@ def _after_step(optimizer: Optimizer, *_: Any) -> None:
 
 def _check_optimizer(optimizer: Optimizer, progress: _Progress) -> None:
     progress.may_be_unfrozen = [
-        (number, at)
-        for number, group in enumerate(optimizer.param_groups)
-        for at, param in enumerate(group["params"])
+        (group_index, param_index)
+        for group_index, param_group in enumerate(optimizer.param_groups)
+        for param_index, param in enumerate(param_group["params"])
         if param.grad is None and weight_of(param) is None
     ]
-    is_small = progress.fingerprint[1:] == [1]
-    told = _told_of_small_optimizers(UNITS.count_added) if is_small else progress.told
-    _run(checks.OPTIMIZER_CHECKS, optimizer, told)
-    params = (param for group in optimizer.param_groups for param in group["params"])
+    is_small = progress.fingerprint[1:] == [1]  # one parameter group with one parameter
+    warned = _warned_for_small_optimizers(UNITS.count_added) if is_small else progress.warned
+    _run(checks.OPTIMIZER_CHECKS, optimizer, warned)
+    params = (param for param_group in optimizer.param_groups for param in param_group["params"])
     for unit in dict.fromkeys(weight.unit for weight in map(weight_of, params) if weight):
-        _run(checks.UNIT_CHECKS, unit, _told_of(unit))  # a hook may have come since its forward
+        # The user may have registered a gradient hook since the unit's first forward.
+        _run(checks.UNIT_CHECKS, unit, _warned_for_model_of(unit))
 
 
 @traced

@@ -22,36 +22,42 @@ from ...core.tensors import is_dtensor
 from ...core.unit.weights import weight_of
 from ..make_root.root import root_of
 from ..make_root.survey import managed_elsewhere, tensors_of
-from .models import PLAIN_MODELS, Place
+from .models import PLAIN_MODELS, Location
 
 _WAIT_SECONDS = 2.0
 """Ranks that have just finished a backward together come within a moment of each other."""
 
 
 class Suspect(NamedTuple):
+    """A parameter that has a gradient, and that nothing is known to average."""
+
     key: str
-    """The same on all ranks."""
-    place: Place
+    """Its path, which is the same on all ranks."""
+    location: Location
     param: torch.Tensor
     model: nn.Module
 
 
 def unowned(optimizer: Optimizer) -> list[torch.Tensor]:
-    params = (param for group in optimizer.param_groups for param in group["params"])
+    params = (param for param_group in optimizer.param_groups for param in param_group["params"])
     return [param for param in params if weight_of(param) is None and not is_dtensor(param)]
 
 
 def inside_units(optimizer: Optimizer) -> list[Suspect]:
+    """Return the optimizer's suspects that a unit encloses but does not own."""
     trained = {id(param) for param in unowned(optimizer) if param.grad is not None}
-    return [
-        suspect
-        for unit in (UNITS.all() if trained else ())
-        for top in (() if unit.nesting.is_stand_in else unit.modules)
-        for suspect in _suspects_in(top, trained)
-    ]
+    if not trained:
+        return []
+    suspects: list[Suspect] = []
+    for unit in UNITS.all():
+        if not unit.nesting.is_stand_in:
+            for top in unit.modules:
+                suspects += _suspects_in(top, trained)
+    return suspects
 
 
 def outside_units(optimizer: Optimizer) -> list[Suspect]:
+    """Return the optimizer's suspects that are in a model with units, but outside all of those."""
     trained = {id(param) for param in unowned(optimizer) if param.grad is not None}
     if not trained or read_switch("TORCH_OVERRIDES_LIGHTNING") is False:
         return []
@@ -59,6 +65,10 @@ def outside_units(optimizer: Optimizer) -> list[Suspect]:
 
 
 def _suspects_in(top: nn.Module, trained: set[int]) -> Iterator[Suspect]:
+    """Yield the parameters under ``top`` whose ids are in ``trained``, leaving out nested units.
+
+    Parameters that something else manages, such as ``make_root``, are left out too.
+    """
     modules = [((), top), *(pair for pair in UNITS.region(top) if pair[1] not in UNITS)]
     found = [
         Suspect(".".join([UNITS.path(top), *path, name]), (module, name), param, top)
@@ -68,7 +78,7 @@ def _suspects_in(top: nn.Module, trained: set[int]) -> Iterator[Suspect]:
     ]
     if found:
         outermost = (top, *(unit.modules[0] for unit in UNITS.ancestors(top)))[-1]
-        made_roots = [root for _, each in modules if (root := root_of(each)) is not None]
+        made_roots = [root for _, module in modules if (root := root_of(module)) is not None]
         excused = [*managed_elsewhere(outermost), *(root.model for root in made_roots)]
         tensors = tensors_of(excused)
         skipped = set(map(id, tensors))
@@ -79,23 +89,27 @@ def _suspects_in(top: nn.Module, trained: set[int]) -> Iterator[Suspect]:
                 yield suspect
 
 
-def drifting(suspects: list[Suspect]) -> list[Place]:
-    """Return those whose gradients differ by rank. The program may be averaging them itself.
+def drifting(suspects: list[Suspect]) -> list[Location]:
+    """Return the suspects whose gradients differ by rank. The program may average them itself.
 
     The ranks compare one number for each gradient, on the store. A rank that does not come, or
     lacks a weight, proves nothing.
     """
-    if not suspects or not (layouts := data_parallel_around(suspects[0].model)):
+    if not suspects or not (data_parallels := data_parallel_around(suspects[0].model)):
         return []
-    for group in layouts[0].process_groups:
-        if group.size() == 1 or dist.get_backend(group) == "fake" or is_fake(suspects[0].param):
+    for process_group in data_parallels[0].process_groups:
+        if (
+            process_group.size() == 1
+            or dist.get_backend(process_group) == "fake"
+            or is_fake(suspects[0].param)
+        ):
             continue
-        sums = {each.key: _magnitude(each.param) for each in suspects}
-        _, notes = attend(group, "gradients", _WAIT_SECONDS, "", Note(json.dumps(sums), ""))
-        ranks = [json.loads(each.compared) for each in notes.values()]
+        sums = {suspect.key: _magnitude(suspect.param) for suspect in suspects}
+        _, notes = attend(process_group, "gradients", _WAIT_SECONDS, "", Note(json.dumps(sums), ""))
+        ranks = [json.loads(note.compared) for note in notes.values()]
         differing = {key for rank in ranks for key in sums if rank.get(key, sums[key]) != sums[key]}
         if differing:
-            return [each.place for each in suspects if each.key in differing]
+            return [suspect.location for suspect in suspects if suspect.key in differing]
     return []
 
 

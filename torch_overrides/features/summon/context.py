@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from ...core.meeting import Excuse, meet
@@ -38,32 +38,34 @@ def summon_full_params(module: nn.Module, *, writeback: bool = True) -> Iterator
         if units:
             stack.enter_context(_summoned(units, caller, writeback))
             why = "transformers' generate() would wait for the other ranks after each token"
-            for each in walk(module):
-                if "_is_fsdp_managed_module" in vars(each):
-                    stack.enter_context(temporarily(each, why=why, _is_fsdp_managed_module=False))
+            for inner in walk(module):
+                if "_is_fsdp_managed_module" in vars(inner):
+                    stack.enter_context(temporarily(inner, why=why, _is_fsdp_managed_module=False))
         yield
 
 
 @contextlib.contextmanager
 def _summoned(units: list[Unit], caller: str, writeback: bool) -> Iterator[None]:
-    ranks = _meet(units, caller, override="")
-    weights = [PlainWeights.gather(unit) for unit in units]
-    edits = [Edits(each) for each in weights] if writeback else []
+    data_parallel = _meet(units, caller, override="")
+    weights = [PlainWeights.all_gather(unit) for unit in units]
+    edits = [Edits(unit_weights) for unit_weights in weights] if writeback else []
     try:
         with shown_as_plain(weights, caller):
             yield
     except Exception:  # the other ranks are waiting to leave, and may have edits
-        _leave(edits, ranks, caller)
+        _leave(edits, data_parallel, caller)
         raise
-    _leave(edits, ranks, caller)
+    _leave(edits, data_parallel, caller)
 
 
-def _leave(edits: list[Edits], ranks: DataParallel | None, caller: str) -> None:
-    if edits and ranks is not None:
-        topic = f"summoned/{edits[0].unit.meeting_key}"
+def _leave(edits: list[Edits], data_parallel: DataParallel | None, caller: str) -> None:
+    """Meet the other ranks, and write the edits to the shards. Without writeback, do nothing."""
+    if edits and data_parallel is not None:
+        meeting_key = f"summoned/{edits[0].unit.meeting_key}"
         advice = " The edits that were made inside are dropped."
-        meet(ranks.process_groups, ranks.device, topic, f"Leaving {caller}", "", advice)
-        keep_edits(edits, ranks, caller)
+        process_groups, device = data_parallel
+        meet(process_groups, device, meeting_key, f"Leaving {caller}", "", advice)
+        keep_edits(edits, data_parallel, caller)
 
 
 def needs_gathering(module: nn.Module) -> bool:
@@ -81,32 +83,36 @@ def needs_gathering(module: nn.Module) -> bool:
 def whole_on_the_cpu(
     module: nn.Module, here: bool, name: str, override: str, unless: Excuse | None = None
 ) -> Iterator[None]:
-    """As a summon without writeback, after which only the ranks with ``here`` hold the weights.
+    """Summon ``module`` without writeback, on the CPU of only the ranks that pass ``here=True``.
 
-    The devices hold one whole unit at a time. ``name`` is that of the method that needs this.
-    ``unless`` is as for ``meet``.
+    Every rank must enter this. The devices hold one unsharded unit at a time. ``name`` is the
+    method of ``module`` to name in errors. ``override`` and ``unless`` are passed to ``meet``.
     """
     caller = f"{UNITS.path(module)}.{name}()"
     units = [unit for unit in _units_of(module) if not unit.full_params.are_plain]
     _meet(units, caller, override, unless)
     weights = []
     for unit in units:
-        gathered = PlainWeights.gather(unit)
+        on_device = PlainWeights.all_gather(unit)
         if here:
-            weights.append(gathered.on_the_cpu())
-        del gathered  # before the next is gathered
+            weights.append(on_device.on_the_cpu())
+        del on_device  # free its memory before the next all-gather
     with shown_as_plain(weights, caller):
         yield
 
 
 def _units_of(module: nn.Module) -> list[Unit]:
+    """Return the enclosing units that own weights of ``module``, and all units inside it."""
     return [*(unit for unit, _ in UNITS.owners_outside(module)), *UNITS.within(module)]
 
 
 def _meet(
     units: list[Unit], caller: str, override: str, unless: Excuse | None = None
 ) -> DataParallel | None:
-    """Return the units' ranks; None if they have no weights."""
+    """Wait for all ranks that hold shards of ``units``, and return their process groups.
+
+    Return None if the units have no weights. Raise if a pass through one of them is running.
+    """
     for unit in units:
         unit.backward.recover()
         if not (unit.unsharded.is_on_request or is_between_passes(unit)):
@@ -114,44 +120,49 @@ def _meet(
                 f"torch_overrides: {caller} cannot run during a forward or a backward through "
                 f"{unit.path}. There, use torch_overrides.get_full_parameter."
             )
-    groups: dict[Any, None] = {}
+    process_groups: dict[dist.ProcessGroup, None] = {}
     for unit in units:
-        groups.update(
-            (group, None)
-            for layout in unit.params.data_parallel()
-            for group in layout.process_groups
-        )
+        for data_parallel in unit.params.data_parallel():
+            process_groups.update(dict.fromkeys(data_parallel.process_groups))
         for shard in filter(is_dtensor, unit.params.sharded()):  # for tensor parallelism
-            groups.update(dict.fromkeys(shard.device_mesh.get_all_groups()))  # type: ignore[attr-defined]
-    if not groups:
+            process_groups.update(dict.fromkeys(shard.device_mesh.get_all_groups()))  # type: ignore[attr-defined]
+    if not process_groups:
         return None
-    device = next(layout.device for unit in units for layout in unit.params.data_parallel())
-    meet(groups, device, f"{caller}/{units[0].meeting_key}", caller, override, unless=unless)
-    return DataParallel(tuple(groups), device)
+    device = next(
+        data_parallel.device for unit in units for data_parallel in unit.params.data_parallel()
+    )
+    meeting_key = f"{caller}/{units[0].meeting_key}"
+    meet(process_groups, device, meeting_key, caller, override, unless=unless)
+    return DataParallel(tuple(process_groups), device)
 
 
 @contextlib.contextmanager
 def _restoring_other_tensors(module: nn.Module, units: list[Unit]) -> Iterator[None]:
-    """Drop edits of buffers, and of parameters in an outer summon or outside every unit."""
-    gathered = {(id(each.module), each.name) for unit in units for each in unit.params.infos()}
-    flat = {id(param) for unit in units for param in unit.params.sharded()}
+    """On leaving, undo the edits of the tensors that summoning ``units`` does not replace.
+
+    These are buffers, and parameters that are in an outer summon or outside every unit.
+    """
+    summoned = {(id(info.module), info.name) for unit in units for info in unit.params.infos()}
+    shard_ids = {id(param) for unit in units for param in unit.params.sharded()}
     saved: dict[int, tuple[torch.Tensor, torch.Tensor]] = {
         id(param): (param, local(param).detach().clone())
-        for holder in walk(module)
-        for name, param in holder._parameters.items()
-        if param is not None and (id(holder), name) not in gathered and id(param) not in flat
+        for inner in walk(module)
+        for name, param in inner._parameters.items()
+        if param is not None and (id(inner), name) not in summoned and id(param) not in shard_ids
     }
-    buffers = [(holder._buffers, dict(holder._buffers)) for holder in walk(module)]
-    for buffer in (each for _, before in buffers for each in before.values() if each is not None):
-        saved[id(buffer)] = (buffer, local(buffer).detach().clone())
+    buffers = [(inner._buffers, dict(inner._buffers)) for inner in walk(module)]
+    for _, before in buffers:
+        for buffer in before.values():
+            if buffer is not None:
+                saved[id(buffer)] = (buffer, local(buffer).detach().clone())
     try:
         yield
     finally:
         for table, before in buffers:
             table.update(before)  # a cast puts a new tensor in a buffer's place
         for param, value in saved.values():
+            # Write through .data, since a backward that is yet to come may have saved the tensor.
             data = local(param).data
-            # Not through the parameter, which a backward that is yet to come may have saved.
             if data.shape == value.shape:
                 with torch.inference_mode(data.is_inference()):
                     data.copy_(value)

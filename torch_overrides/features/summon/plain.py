@@ -21,7 +21,7 @@ from ...patching.patcher import temporarily
 
 
 class PlainWeights:
-    """The whole weights of one unit."""
+    """The full weights of one unit, as plain parameters that FSDP does not know."""
 
     def __init__(self, unit: Unit, values: list[torch.Tensor]) -> None:
         self.unit = unit
@@ -29,11 +29,12 @@ class PlainWeights:
             nn.Parameter(value, weight.parameter.requires_grad)
             for value, weight in zip(values, unit.params.weights)
         ]
-        """By position. After ``shown``, any that the user assigned in their place."""
+        """One for each of ``unit.params.weights``. After ``shown`` has ended, this holds whatever
+        the user assigned instead, which is None for a weight that was removed."""
 
     @classmethod
-    def gather(cls, unit: Unit) -> PlainWeights:
-        pause_watching([unit])  # which brings edits of a gathered copy to the shard
+    def all_gather(cls, unit: Unit) -> PlainWeights:
+        pause_watching([unit])  # this writes edits of unsharded parameters to the local shards
         resume_watching([unit])
         with recorded("all_gather", unit.path), torch.inference_mode(False), torch.no_grad():
             return cls(unit, unit.full_params.all_gather())
@@ -43,35 +44,41 @@ class PlainWeights:
 
     @contextlib.contextmanager
     def shown(self, caller: str) -> Iterator[None]:
+        """Put the plain parameters on their modules, with the unit and its watch switched off."""
         unit = self.unit
-        places = [
-            place
-            for place, shown in zip(unit.params.infos(), unit.params.on_modules())
-            if shown is not None and unit.params.still_owns(place)
+        infos = [
+            info
+            for info, shown in zip(unit.params.infos(), unit.params.on_modules())
+            if shown is not None and unit.params.still_owns(info)
         ]
         with contextlib.ExitStack() as stack:
             stack.callback(resume_watching, [unit])
             pause_watching([unit])
             stack.enter_context(_switched_off(unit))
-            for place in places:
-                stack.enter_context(self._put(place))
-            for place in {place.position: place for place in reversed(places)}.values():
-                name = f"{UNITS.path(place.module)}.{place.name}"
-                _refuse_gradients(self.params[place.position], name, caller)
+            for info in infos:
+                stack.enter_context(self._put_on_module(info))
+            # A tied weight has several names, and the error gives the first.
+            first_infos = {info.position: info for info in reversed(infos)}
+            for info in first_infos.values():
+                name = f"{UNITS.path(info.module)}.{info.name}"
+                _refuse_gradients(self.params[info.position], name, caller)
             yield
 
     @contextlib.contextmanager
-    def _put(self, place: ParamInfo) -> Iterator[None]:
-        """FSDP1 keeps its views in the module's ``__dict__``, where they would hide a parameter."""
-        name, param = place.name, self.params[place.position]
-        attributes, registered = vars(place.module), place.module._parameters
+    def _put_on_module(self, info: ParamInfo) -> Iterator[None]:
+        """Register one plain parameter on its module, and afterwards restore what was there.
+
+        FSDP1 keeps its views in the module's ``__dict__``, where they would hide a parameter.
+        """
+        name, param = info.name, self.params[info.position]
+        attributes, registered = vars(info.module), info.module._parameters
         view, shard = attributes.pop(name, None), registered.get(name)
         registered[name] = param
         try:
             yield
         finally:
             if (now := registered.get(name)) is not param:
-                self.params[place.position] = now
+                self.params[info.position] = now
             if shard is None:
                 registered.pop(name, None)
             else:
@@ -82,11 +89,12 @@ class PlainWeights:
 
 @contextlib.contextmanager
 def shown_as_plain(weights: list[PlainWeights], caller: str) -> Iterator[None]:
-    units = [each.unit for each in weights]
+    """Make the units of ``weights`` run as plain modules, and refuse a backward through them."""
+    units = [unit_weights.unit for unit_weights in weights]
     stand_ins = {outer for unit in units for outer in unit.ancestors() if outer.nesting.is_stand_in}
     with contextlib.ExitStack() as stack:
-        for each in weights:
-            stack.enter_context(each.shown(caller))
+        for unit_weights in weights:
+            stack.enter_context(unit_weights.shown(caller))
         for stand_in in stand_ins:
             stack.enter_context(
                 temporarily(stand_in.full_params, why="some of its units are", are_plain=True)
@@ -99,6 +107,7 @@ def shown_as_plain(weights: list[PlainWeights], caller: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _switched_off(unit: Unit) -> Iterator[None]:
+    """Mark ``unit`` as summoned, and disable FSDP's forward hooks on its modules."""
     hooks = [
         (table, key, table[key])
         for module in unit.modules
@@ -109,7 +118,7 @@ def _switched_off(unit: Unit) -> Iterator[None]:
         stack.enter_context(temporarily(unit.unsharded, why="it is summoned", is_on_request=True))
         stack.enter_context(unit.full_params.bypassing_fsdp())
         for table, key, _ in hooks:
-            table[key] = do_nothing  # in its place, since the user may add and remove others
+            table[key] = do_nothing  # replaced, not removed: the user may add and remove others
         try:
             yield
         finally:
@@ -126,7 +135,7 @@ def _refuse_gradients(param: nn.Parameter, name: str, caller: str) -> None:
         param.requires_grad_(trainable)
 
 
-def _refuse(name: str, caller: str, *_: Any) -> NoReturn:
+def _refuse(name: str, caller: str, *_: object) -> NoReturn:
     raise RuntimeError(
         f"torch_overrides: a backward reached {name}, which {caller} has made a plain copy of. "
         "Its gradient would never reach the shards. Run the forward and its backward outside "
@@ -135,12 +144,14 @@ def _refuse(name: str, caller: str, *_: Any) -> NoReturn:
 
 
 class _RefuseBackward(Watcher):
-    """The ``Watcher`` that stops the backward of a forward from before the summon."""
+    """Raises if the backward of a forward from before the summon reaches a summoned unit."""
 
     def __init__(self, caller: str) -> None:
         self._caller = caller
 
     def pause(self, units: Sequence[Unit]) -> None:
-        for unit in units if in_backward() else ():
+        if not in_backward():
+            return
+        for unit in units:
             if unit.full_params.are_plain and not unit.nesting.is_stand_in:
                 _refuse(unit.path, self._caller)
