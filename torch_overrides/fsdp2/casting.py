@@ -1,10 +1,11 @@
-"""Which calls of an inner module need their inputs cast, as the unit's forward would cast them."""
+"""Decide which inner calls need their inputs cast, as the unit's forward would cast them."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from torch import nn
+from torch.distributed.fsdp._fully_shard._fsdp_api import MixedPrecisionPolicy
 
 from ..core.casting import CastOnRefusal
 from ..core.tensors import tensors_in
@@ -28,16 +29,18 @@ def is_strict_about_dtypes(module: nn.Module) -> bool:
 
 
 def has_torchs_forward(module: nn.Module) -> bool:
-    # An RNN checks the dtype in Python, where no operation is refused that could be repeated.
+    # Any RNN counts: it checks the dtype in Python, so CastOnRefusal has no operation to retry.
     return isinstance(module, nn.RNNBase) or type(module).forward.__module__.startswith("torch.nn.")
 
 
-def casting_only_where_torch_refuses(work: Body, policy: Any) -> Body:
-    def careful_work(tensors: list[Any]) -> Any:
-        floats = [each for each in tensors_in(tensors) if each.is_floating_point()]
-        if all(each.dtype == policy.param_dtype for each in floats):
-            return work(tensors)
-        with CastOnRefusal(policy.param_dtype):
-            return work(tensors)
+def casting_only_where_torch_refuses(body: Body, policy: MixedPrecisionPolicy) -> Body:
+    """Wrap ``body`` so that an operation that refuses mixed dtypes is retried with a cast."""
 
-    return careful_work if policy.param_dtype and policy.cast_forward_inputs else work
+    def body_with_retries(tensors: list[Any]) -> Any:
+        floats = [tensor for tensor in tensors_in(tensors) if tensor.is_floating_point()]
+        if all(tensor.dtype == policy.param_dtype for tensor in floats):
+            return body(tensors)
+        with CastOnRefusal(policy.param_dtype):  # type: ignore[arg-type]
+            return body(tensors)
+
+    return body_with_retries if policy.param_dtype and policy.cast_forward_inputs else body

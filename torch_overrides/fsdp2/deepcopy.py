@@ -1,7 +1,7 @@
 """Shard copied modules as ``fully_shard`` sharded the originals, and give them copied shards.
 
-This takes fully_shard's own steps, on weights that have no memory. Calling it would make new
-process groups for some settings, and would miss those that were changed afterwards.
+This repeats fully_shard's own steps, on weights that are on the meta device. Calling fully_shard
+would make new process groups for some settings, and would miss settings that were changed later.
 """
 
 from __future__ import annotations
@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
+from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
+from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 from torch.distributed.fsdp._fully_shard._fully_shard import FSDPModule
 from torch.distributed.tensor import DTensor
 
@@ -19,18 +21,24 @@ from ..core.registry import UNITS
 from ..core.unit import Unit
 from ..core.unit.full_params import Memo, UnitCopy
 from ..patching.patcher import Patcher
-from .param_groups import Group, State, init_state, param_groups_of
+from .param_groups import init_state, param_groups_of
 from .weights import Fsdp2Weight
 
 if TYPE_CHECKING:
     from .unit import Fsdp2Unit
 
 _PREFETCH_LISTS = ("_states_to_forward_prefetch", "_states_to_backward_prefetch")
-# A group's public attributes are its settings, apart from these. A copy starts with gradient
-# synchronisation on, since that is switched for one micro-batch at a time.
+# A parameter group's public attributes are its settings, apart from these. A copy starts with
+# gradient synchronisation on, since that is switched for one micro-batch at a time.
 _NOT_SETTINGS = ("modules", "fsdp_params", "comm_ctx", "reduce_grads", "all_reduce_grads")
-_PRIVATE_SETTINGS = ("_comm", "_hook", "_hook_stream", "_fn", "_prepare_reduce_scatter_inputs")
-"""How the names end."""
+_PRIVATE_SETTING_SUFFIXES = (
+    "_comm",
+    "_hook",
+    "_hook_stream",
+    "_fn",
+    "_prepare_reduce_scatter_inputs",
+)
+"""The suffixes of the private attributes of a parameter group that are settings too."""
 
 
 def install(patcher: Patcher) -> None:
@@ -57,14 +65,14 @@ def install(patcher: Patcher) -> None:
 class Fsdp2Copy(UnitCopy):
     def __init__(self, unit: Fsdp2Unit, memo: Memo) -> None:
         self._unit, self._memo = unit, memo
-        self._state: State = memo.setdefault(id(unit.state), type(unit.state)())
-        for weight, gathered in zip(unit.params.weights, unit.unsharded.params()):
+        self._state: FSDPState = memo.setdefault(id(unit.state), type(unit.state)())
+        for weight, unsharded in zip(unit.params.weights, unit.unsharded.params()):
             shard = weight.parameter
-            if id(shard) not in memo:  # else an optimizer was copied first
-                piece = shard._local_tensor.detach().clone()
-                memo[id(shard)] = nn.Parameter(weight.distribute(piece), shard.requires_grad)
-            if gathered is not None:
-                memo[id(gathered)] = memo[id(shard)]
+            if id(shard) not in memo:  # it is there already if an optimizer was copied first
+                local_shard = shard._local_tensor.detach().clone()
+                memo[id(shard)] = nn.Parameter(weight.distribute(local_shard), shard.requires_grad)
+            if unsharded is not None:
+                memo[id(unsharded)] = memo[id(shard)]
             memo[id(shard.device_mesh)] = shard.device_mesh
 
     def finish(self, number: str) -> Unit:
@@ -78,25 +86,29 @@ class Fsdp2Copy(UnitCopy):
             new._auto_reshard_after_forward = old._auto_reshard_after_forward
         unit: Any = UNITS.of(modules[0])
         unit.number = number
-        for group in param_groups_of(old):
+        for param_group in param_groups_of(old):
             if "_fsdp_param_groups" in vars(new):
-                new._fsdp_param_groups.append(self._copy_group(group, unit))
+                new._fsdp_param_groups.append(self._copy_param_group(param_group, unit))
             else:
-                new._fsdp_param_group = self._copy_group(group, unit)
+                new._fsdp_param_group = self._copy_param_group(param_group, unit)  # type: ignore[misc]
         return unit
 
-    def _copy_group(self, old: Group, unit: Fsdp2Unit) -> Group:
-        weights = [each for each in self._unit.params.weights if each.param in old.fsdp_params]
-        blanks = [self._put_blank(weight) for weight in weights]
-        placements = {id(blank): each.param.fsdp_placement for blank, each in zip(blanks, weights)}
-        as_sharded = old.fsdp_params[0].post_forward_mesh_info
+    def _copy_param_group(self, old: FSDPParamGroup, unit: Fsdp2Unit) -> FSDPParamGroup:
+        old_unit = self._unit
+        weights = [weight for weight in old_unit.params.weights if weight.param in old.fsdp_params]
+        placeholders = [self._put_placeholder(weight) for weight in weights]
+        placements = {
+            id(placeholder): weight.param.fsdp_placement
+            for placeholder, weight in zip(placeholders, weights)
+        }
+        post_forward_mesh_info = old.fsdp_params[0].post_forward_mesh_info
         new = type(old)(
-            blanks,
+            placeholders,
             unit.modules,
             old.mesh_info,
-            as_sharded,
+            post_forward_mesh_info,
             old.device,
-            lambda blank: placements[id(blank)],
+            lambda placeholder: placements[id(placeholder)],
             unit.state._mp_policy,
             old.offload_policy,
         )
@@ -104,33 +116,30 @@ class Fsdp2Copy(UnitCopy):
             copied.param.mp_policy = weight.param.mp_policy
             copied.replace_shard(self._memo[id(weight.parameter)])
         vars(new).update((name, vars(old)[name]) for name in vars(new) if _is_setting(name))
-        is_automatic = getattr(self._unit.state, "_auto_reshard_after_forward", True)
-        if (
-            is_automatic
-            and not self._unit.nesting.is_adopted
-            and self._unit.state._is_root is not None
-        ):
-            new.post_forward_mesh_info = as_sharded  # staying gathered was a root's default
+        is_automatic = getattr(old_unit.state, "_auto_reshard_after_forward", True)
+        if is_automatic and not old_unit.nesting.is_adopted and old_unit.state._is_root is not None:
+            # The original stays unsharded after forward only because that is a root's default.
+            new.post_forward_mesh_info = post_forward_mesh_info
         return new
 
-    def _put_blank(self, weight: Fsdp2Weight) -> nn.Parameter:
+    def _put_placeholder(self, weight: Fsdp2Weight) -> nn.Parameter:
         """Give the copied modules a weight like the one that fully_shard found, but on meta."""
         shard, info = weight.parameter, weight.param._module_info
         data = torch.empty(weight.param._orig_size, dtype=shard.dtype, device="meta")
         if (spec := weight.tensor_parallel_spec) is not None:
-            meta = spec.tensor_meta._replace(dtype=shard.dtype)
+            meta = spec.tensor_meta._replace(dtype=shard.dtype)  # type: ignore[union-attr]
             data = DTensor(data, dataclasses.replace(spec, tensor_meta=meta), requires_grad=False)
-        blank = nn.Parameter(data, shard.requires_grad)
-        holders = (info.module, *info.shared_modules)
-        for holder, name in zip(holders, (info.param_name, *info.shared_param_names)):
-            if id(holder) not in self._memo or name not in holder._parameters:
+        placeholder = nn.Parameter(data, shard.requires_grad)
+        modules = (info.module, *info.shared_modules)
+        for module, name in zip(modules, (info.param_name, *info.shared_param_names)):
+            if id(module) not in self._memo or name not in module._parameters:
                 raise RuntimeError(
                     f"torch_overrides: cannot copy {self._unit.path}, because the weight {name!r} "
-                    f"of a {type(holder).__name__} was taken out of it after fully_shard. Change "
+                    f"of a {type(module).__name__} was taken out of it after fully_shard. Change "
                     "the model before sharding it."
                 )
-            self._memo[id(holder)]._parameters[name] = blank
-        return blank
+            self._memo[id(module)]._parameters[name] = placeholder
+        return placeholder
 
     def link_to_other_copies(self) -> None:
         for name in _PREFETCH_LISTS:
@@ -139,4 +148,4 @@ class Fsdp2Copy(UnitCopy):
 
 
 def _is_setting(name: str) -> bool:
-    return name.endswith(_PRIVATE_SETTINGS) if name[0] == "_" else name not in _NOT_SETTINGS
+    return name.endswith(_PRIVATE_SETTING_SUFFIXES) if name[0] == "_" else name not in _NOT_SETTINGS

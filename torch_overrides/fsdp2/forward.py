@@ -17,7 +17,7 @@ from ..core.registry import UNITS
 from ..core.tensors import expects_backward, in_backward, tensors_in
 from ..patching.patcher import Function, Patcher, require, temporarily
 from . import backward, root
-from .param_groups import FORWARD, PRE_BACKWARD, UNIT, Group, State, param_groups_of
+from .param_groups import FORWARD, PRE_BACKWARD, UNIT, param_groups_of
 from .unit import Fsdp2Unit
 
 
@@ -37,9 +37,13 @@ def install(patcher: Patcher) -> None:
         takes=["target_fsdp_param_group", "pass_type"],
     )
     patcher.wrap(FSDPParamGroup, "pre_forward", _note_the_first_node, takes=["self", "module"])
-    names = inspect.unwrap(FSDPState._pre_forward).__code__.co_names
-    prepares = "is_unsharded" in names and "_cast_forward_inputs" in names
-    patcher.on_revert(UNITS.subscribe(functools.partial(_add_hooks, prepares), Fsdp2Unit))
+    pre_forward_names = inspect.unwrap(FSDPState._pre_forward).__code__.co_names
+    torch_prepares_recomputation = (
+        "is_unsharded" in pre_forward_names and "_cast_forward_inputs" in pre_forward_names
+    )
+    patcher.on_revert(
+        UNITS.subscribe(functools.partial(_add_hooks, torch_prepares_recomputation), Fsdp2Unit)
+    )
 
 
 def _add_hooks(torch_prepares_recomputation: bool, unit: Fsdp2Unit) -> None:
@@ -48,14 +52,14 @@ def _add_hooks(torch_prepares_recomputation: bool, unit: Fsdp2Unit) -> None:
             hook = functools.partial(_prepare_recomputation, unit)
             unit.hooks.append(module.register_forward_pre_hook(hook, with_kwargs=True))
         if len(unit.modules) > 1:
-            hook = functools.partial(_complete_lone_member, unit)
+            hook = functools.partial(_finish_single_module_call, unit)
             unit.hooks.append(module.register_forward_hook(hook, always_call=True))
 
 
 def _begin_the_pass(original: Function) -> Function:
-    """A stock part may prefetch a unit that never runs, whose gathered weights then go stale."""
+    """On stock torch, a part may prefetch a unit that never runs, whose weights then go stale."""
 
-    def _root_pre_forward(self: State, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    def _root_pre_forward(self: FSDPState, module: nn.Module, args: Any, kwargs: Any) -> Any:
         inputs = original(self, module, args, kwargs)
         if self._state_ctx.iter_forward_root is self:
             _begin(self.__dict__[UNIT])
@@ -65,21 +69,24 @@ def _begin_the_pass(original: Function) -> Function:
 
 
 def _begin(entry: Fsdp2Unit) -> None:
-    if entry.tree.running_pass is not None:  # a grouped unit was left open
+    if entry.tree.running_pass is not None:  # a unit of several modules left its pass unfinished
         entry.tree.running_pass.end(backward_follows=True)
     forward = ForwardPass(entry, is_recomputed=in_backward())
     forward.begin()
-    for unit in entry.subtree() if torch.is_inference_mode_enabled() else ():
-        unit.unsharded.keep_buffers_writable()
+    if torch.is_inference_mode_enabled():
+        for unit in entry.subtree():
+            unit.unsharded.keep_buffers_writable()
     if len(entry.modules) > 1:
-        # torch then adds no hook to the inputs, and reduces once for all such calls.
-        for group in param_groups_of(entry.state):
-            group._training_state = FORWARD
+        # In this state torch does not hook the inputs, so it reduces once for all the calls.
+        for param_group in param_groups_of(entry.state):
+            param_group._training_state = FORWARD
     if entry.nesting.has_always_been_root or forward.is_recomputed:
         return
     states = dict.fromkeys(unit.state for unit in entry.subtree())
-    for state in (each for each in states if each._states_to_forward_prefetch):
-        inside = [each for each in state._states_to_forward_prefetch if each in states]
+    for state in states:
+        if not state._states_to_forward_prefetch:
+            continue
+        inside = [target for target in state._states_to_forward_prefetch if target in states]
         why = "a unit outside the part may never run"
         forward.cleanup.enter_context(
             temporarily(state, why=why, _states_to_forward_prefetch=inside)
@@ -87,9 +94,9 @@ def _begin(entry: Fsdp2Unit) -> None:
 
 
 def _end_the_pass(original: Function) -> Function:
-    """On stock, the next backward prefetches the units of a part's forward that had none."""
+    """On stock torch, if a part's forward gets no backward, the next one prefetches its units."""
 
-    def _register_pre_backward_hook(self: State, output: Any) -> Any:
+    def _register_pre_backward_hook(self: FSDPState, output: Any) -> Any:
         if self._state_ctx.iter_forward_root is self:
             forward = self.__dict__[UNIT].tree.running_pass
             if forward is not None:
@@ -103,9 +110,12 @@ def _end_the_pass(original: Function) -> Function:
 
 
 def _note_the_first_node(original: Function) -> Function:
-    """The nodes before it, which cast and hook the inputs, run when the unit's backward is over."""
+    """Record the number of the first autograd node of the unit's forward, as torch does not.
 
-    def pre_forward(self: Group, *args: Any) -> Any:
+    The nodes before that one cast and hook the inputs, and run when the unit's backward is over.
+    """
+
+    def pre_forward(self: FSDPParamGroup, *args: Any) -> Any:
         is_entering = self._training_state is not FORWARD
         inputs = original(self, *args)
         if is_entering and (unit := self.__dict__.get(UNIT)) is not None:
@@ -116,9 +126,9 @@ def _note_the_first_node(original: Function) -> Function:
 
 
 def _skip_uninitialised(original: Function) -> Function:
-    """A part's prefetch of a unit that has no streams yet raises AttributeError on stock."""
+    """On stock torch, a part's prefetch of a unit that has no streams yet raises AttributeError."""
 
-    def _prefetch_unshard(target_fsdp_param_group: Group, pass_type: str) -> None:
+    def _prefetch_unshard(target_fsdp_param_group: FSDPParamGroup, pass_type: str) -> None:
         if "all_gather_stream" in target_fsdp_param_group.comm_ctx.__dict__:
             original(target_fsdp_param_group, pass_type)
 
@@ -126,15 +136,15 @@ def _skip_uninitialised(original: Function) -> Function:
 
 
 def _prepare_recomputation(unit: Fsdp2Unit, _module: nn.Module, args: Any, kwargs: Any) -> Any:
-    """Older releases leave a recomputed unit's inputs uncast, and may leave its weights freed."""
+    """Older releases leave a recomputed unit's inputs uncast, and may leave it resharded."""
     if unit.state._training_state is not PRE_BACKWARD:
         return None
     unit.unsharded.unshard()
     return unit.forward.cast_inputs((args, kwargs))
 
 
-def _complete_lone_member(unit: Fsdp2Unit, module: nn.Module, args: Any, output: Any) -> Any:
-    """End the pass of a grouped unit when one of its modules was called on its own."""
+def _finish_single_module_call(unit: Fsdp2Unit, module: nn.Module, args: Any, output: Any) -> Any:
+    """End the pass of a unit of several modules when one of them was called on its own."""
     state = unit.state
     if state._training_state is not FORWARD or in_backward():
         return None
@@ -148,7 +158,7 @@ def _complete_lone_member(unit: Fsdp2Unit, module: nn.Module, args: Any, output:
 
 
 def _is_chunked_loss(unit: Fsdp2Unit, args: Any) -> bool:
-    """Whether torch keeps this group open on purpose, until the enclosing unit's backward."""
+    """Whether torch purposely leaves this forward unfinished until an enclosing unit's backward."""
     return (
         hasattr(unit.state, "_force_complete_incomplete_states")
         and expects_backward(tensors_in(args))

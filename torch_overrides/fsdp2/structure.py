@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from torch import nn
 from torch.distributed.fsdp._fully_shard import _fsdp_init
 from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
@@ -18,7 +19,7 @@ from ..core.registry import UNITS, existing_instances
 from ..core.unit.nesting import StandInModule
 from ..core.unit.weights import weight_of
 from ..patching.patcher import Function, Patcher, require
-from .param_groups import UNIT, Group, State, param_groups_of
+from .param_groups import UNIT, param_groups_of
 from .unit import Fsdp2Unit
 
 
@@ -32,7 +33,9 @@ def install(patcher: Patcher) -> None:
     patcher.wrap(FSDPParam, "reset_sharded_param", _follow_the_shard, takes=["self"])
     patcher.wrap(FSDPModule, "unshard", _announce_unshard)
     patcher.on_revert(_forget_units)
-    _add(*(Fsdp2Unit(each) for each in existing_instances(FSDPState) if "_modules" in vars(each)))
+    _add(
+        *(Fsdp2Unit(state) for state in existing_instances(FSDPState) if "_modules" in vars(state))
+    )
 
 
 def _add(*units: Fsdp2Unit) -> None:
@@ -44,7 +47,8 @@ def _add(*units: Fsdp2Unit) -> None:
                     unit.forward.before, prepend=True, with_kwargs=True
                 )
             )
-        if len(unit.modules) == 1:  # a group may be left open on purpose
+        # The forward of a unit of several modules may be left unfinished on purpose.
+        if len(unit.modules) == 1:
             unit.hooks.append(
                 module.register_forward_hook(unit.forward.after, with_kwargs=True, always_call=True)
             )
@@ -54,8 +58,8 @@ def _add(*units: Fsdp2Unit) -> None:
 def _forget_units() -> None:
     for unit in UNITS.all(Fsdp2Unit):
         UNITS.remove(unit)
-        for holder in (unit.state, *param_groups_of(unit.state)):
-            holder.__dict__.pop(UNIT, None)
+        for owner in (unit.state, *param_groups_of(unit.state)):
+            owner.__dict__.pop(UNIT, None)
         unit.unsharded.stop_announcing_reshards()
         for hook in (*unit.hooks, *unit.calls.weight_hooks):
             hook.remove()
@@ -64,7 +68,7 @@ def _forget_units() -> None:
 def _record_unit(original: Function) -> Function:
     """A stock unit cannot tell whether another encloses it, so it takes itself for the root."""
 
-    def init(self: State, *args: Any, **kwargs: Any) -> None:
+    def init(self: FSDPState, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)
         unit = Fsdp2Unit(self)
         unit.nesting.is_stand_in = isinstance(unit.module, StandInModule)
@@ -78,23 +82,25 @@ def _record_unit(original: Function) -> Function:
 def _record_weights(original: Function) -> Function:
     """A stock shard cannot tell which unit it belongs to."""
 
-    def __init__(self: Group, params: Any, *args: Any, **kwargs: Any) -> None:
+    def __init__(
+        self: FSDPParamGroup, params: list[nn.Parameter], *args: Any, **kwargs: Any
+    ) -> None:
         original(self, params, *args, **kwargs)
         if isinstance(unit := UNITS.of(self.modules[0]), Fsdp2Unit):
             unit.params.add_weights_of(self)
             for weight, param in zip(unit.params.weights[-len(params) :], params):
                 weight.hooks_from_before_sharding = originals.gradient_hook_tables(param)
-            ranks = getattr(self.mesh_info, "shard_process_group", None)
-            if ranks is not None and not unit.number:
-                unit.number = number_unit(unit.module, ranks)
+            process_group = getattr(self.mesh_info, "shard_process_group", None)
+            if process_group is not None and not unit.number:
+                unit.number = number_unit(unit.module, process_group)
 
     return __init__
 
 
 def _follow_the_shard(original: Function) -> Function:
-    """``load_state_dict(assign=True)`` replaces the shard."""
+    """``load_state_dict(assign=True)`` replaces the shard, so ``weight_of`` would not find it."""
 
-    def reset_sharded_param(self: Any) -> None:
+    def reset_sharded_param(self: FSDPParam) -> None:
         weight = weight_of(self.sharded_param)
         original(self)
         if weight is not None:
@@ -106,7 +112,7 @@ def _follow_the_shard(original: Function) -> Function:
 def _record_originals(original: Function) -> Function:
     """Stock torch keeps no record of which parameters it has replaced, or was told to ignore."""
 
-    def _get_managed_states(modules: Any, *args: Any, **kwargs: Any) -> Any:
+    def _get_managed_states(modules: list[nn.Module], *args: Any, **kwargs: Any) -> Any:
         params, buffers = original(modules, *args, **kwargs)
         ignored = (args[0] if args else kwargs.get("ignored_params")) or ()
         originals.record(modules, params)
@@ -118,9 +124,9 @@ def _record_originals(original: Function) -> Function:
 
 
 def _announce_unshard(original: Function) -> Function:
-    """Stock torch's unshard() does nothing if a forward kept a copy, even one that is stale."""
+    """Stock torch's unshard() does nothing for a kept unit, even if its weights are stale."""
 
-    def unshard(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def unshard(self: FSDPModule, *args: Any, **kwargs: Any) -> Any:
         unit = self._get_fsdp_state().__dict__[UNIT]
         was_between_passes = is_between_passes(unit)
         try:

@@ -1,4 +1,4 @@
-"""Let ``load_state_dict`` take whole tensors. Each rank keeps its piece, and none communicates.
+"""Let ``load_state_dict`` take full tensors. Each rank keeps its local shard without communicating.
 
 A load on only some ranks would mix two models, so the ranks meet before they next use the weights.
 """
@@ -30,26 +30,28 @@ def install(patcher: Patcher) -> None:
     WATCHERS.append(check)
     patcher.on_revert(lambda: WATCHERS.remove(check))
     takes = ["self", "state_dict", "prefix", "local_metadata"]
-    patcher.wrap(nn.Module, "_load_from_state_dict", _accept_whole_tensors, takes=takes)
+    patcher.wrap(nn.Module, "_load_from_state_dict", _accept_full_tensors, takes=takes)
 
 
 class _AllRanksLoaded(Watcher):
+    """Has the ranks meet before they first use weights that were loaded from full tensors."""
+
     def refresh(self, units: Sequence[Unit], purpose: str) -> None:
         if not _just_loaded:
             return
-        loaded = [each for unit in units for each in unit.params.weights if each in _just_loaded]
+        loaded = [
+            weight for unit in units for weight in unit.params.weights if weight in _just_loaded
+        ]
         if loaded:
             first = loaded[0].unit
-            layout, topic = (
-                first.params.data_parallel()[0],
-                f"loaded/{first.meeting_key}/{len(loaded)}",
-            )
+            data_parallel = first.params.data_parallel()[0]
+            meeting_key = f"loaded/{first.meeting_key}/{len(loaded)}"
             caller = f"After loading whole tensors, {purpose.format(units[0].path)}"
             advice = " If every rank did make the call, call load_state_dict on every rank too."
             meet(
-                layout.process_groups,
-                layout.device,
-                topic,
+                data_parallel.process_groups,
+                data_parallel.device,
+                meeting_key,
                 caller,
                 "fsdp2_whole_checkpoints",
                 advice,
@@ -57,51 +59,54 @@ class _AllRanksLoaded(Watcher):
             _just_loaded.difference_update(loaded)
 
 
-def _accept_whole_tensors(original: Function) -> Function:
+def _accept_full_tensors(original: Function) -> Function:
     """Stock torch refuses to copy a plain tensor into a DTensor."""
 
     def _load_from_state_dict(self: nn.Module, *args: Any, **kwargs: Any) -> None:
         if "_is_fsdp_managed_module" not in self.__dict__:
-            return original(self, *args, **kwargs)
-        # As the last hook, since the user's may rename keys, and FSDP's puts the shards in place.
-        with self._register_load_state_dict_pre_hook(_cut_whole_tensors, with_module=True):
-            return original(self, *args, **kwargs)
+            original(self, *args, **kwargs)
+            return
+        # Our hook runs last: the user's hooks may rename keys, and FSDP's puts the shards in place.
+        with self._register_load_state_dict_pre_hook(_shard_full_tensors, with_module=True):
+            original(self, *args, **kwargs)
 
     return _load_from_state_dict
 
 
 @torch.no_grad()
-def _cut_whole_tensors(
+def _shard_full_tensors(
     module: nn.Module, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: Any
 ) -> None:
     for name, param in list(module._parameters.items()):
         weight = None if param is None else weight_of(param)
-        whole = state_dict.get(prefix + name)
-        is_plain = isinstance(whole, torch.Tensor) and not is_dtensor(whole)
-        if weight is not None and is_dtensor(whole):
+        full = state_dict.get(prefix + name)
+        is_plain = isinstance(full, torch.Tensor) and not is_dtensor(full)
+        if weight is not None and is_dtensor(full):
             _just_loaded.discard(weight)
-        if not (isinstance(weight, Fsdp2Weight) and is_plain and whole.shape == weight.shape):  # type: ignore[union-attr]
-            continue  # torch says what is wrong, if anything is
+        if not (isinstance(weight, Fsdp2Weight) and is_plain and full.shape == weight.shape):  # type: ignore[union-attr]
+            continue  # torch loads this value itself, or reports what is wrong with it
         _just_loaded.add(weight)
-        piece = weight.cut_plain(whole.detach())  # type: ignore[union-attr]
+        local_shard = weight.cut_plain(full.detach())  # type: ignore[union-attr]
         if not metadata.get("assign_to_params_buffers"):
-            state_dict[prefix + name] = weight.distribute(piece)
+            state_dict[prefix + name] = weight.distribute(local_shard)
         else:
-            state_dict[prefix + name] = _assign(weight, piece)
+            state_dict[prefix + name] = _assign(weight, local_shard)
 
 
-def _assign(weight: Fsdp2Weight, piece: torch.Tensor) -> torch.Tensor:
+def _assign(weight: Fsdp2Weight, local_shard: torch.Tensor) -> torch.Tensor:
     """Return what torch is to assign. Tied modules must all end up with the same parameter."""
     param, shard = weight.param, weight.parameter
-    device = "meta" if piece.is_meta else "cpu" if param.offload_to_cpu else param.device
-    new = weight.distribute(piece.to(device, copy=True, memory_format=torch.contiguous_format))
+    device = "meta" if local_shard.is_meta else "cpu" if param.offload_to_cpu else param.device
+    new = weight.distribute(
+        local_shard.to(device, copy=True, memory_format=torch.contiguous_format)
+    )
     if torch.__future__.get_swap_module_params_on_conversion():
         return new  # torch swaps the contents, and keeps the parameter
     if (shard.device, shard.dtype) == (new.device, new.dtype):
         shard.copy_(new)
         return shard
     weight.replace_shard(nn.Parameter(new, shard.requires_grad))
-    for group in param_groups_of(weight.unit.state):  # type: ignore[attr-defined]
-        if len({each.sharded_param.dtype for each in group.fsdp_params}) == 1:
-            drop_buffers_of_old_dtype(group)
+    for param_group in param_groups_of(weight.unit.state):  # type: ignore[attr-defined]
+        if len({fsdp_param.sharded_param.dtype for fsdp_param in param_group.fsdp_params}) == 1:
+            drop_buffers_of_old_dtype(param_group)
     return weight.parameter

@@ -20,6 +20,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.autograd import Variable
+from torch.utils.hooks import RemovableHandle
 
 from ...core.tensors import is_dtensor, local
 from ...core.unit.params import DataParallel
@@ -32,20 +33,22 @@ _running: Callable[[], _Backward | None] = lambda: None  # noqa: E731
 
 
 class Reducer:
-    def __init__(self, layout: DataParallel, after_no_sync: Callable[[], None]) -> None:
+    def __init__(self, data_parallel: DataParallel, after_no_sync: Callable[[], None]) -> None:
         """``after_no_sync`` runs in the first backward that synchronises after one that did not."""
         self.enabled = True
         self.serial = next(_serials)
-        self._after_no_sync, self._skipped = after_no_sync, False
+        self._after_no_sync, self._has_skipped_sync = after_no_sync, False
         self.before_first_lone_reduction: Callable[[], None] | None = None
-        """For a backward that comes through no output of the model or of a unit."""
+        """Runs before the first reduction in a backward that came through no output of the model
+        or of a unit."""
         self._came_through_an_output = False
-        self._layout = layout
+        self._data_parallel = data_parallel
         self._params: list[nn.Parameter] = []
         self._sparse: set[int] = set()
-        self._hooks: list[Any] = []
+        self._hooks: list[RemovableHandle] = []
         self._buckets: list[_Bucket] = []
         self._bucketed: list[tuple[int, torch.dtype]] = []
+        """The id and dtype of each parameter that the buckets were built for."""
 
     def watch(self, params: Iterable[nn.Parameter], sparse: Iterable[torch.Tensor] = ()) -> None:
         """Synchronise ``params``, and no others, from now on."""
@@ -65,13 +68,13 @@ class Reducer:
 
     def joining_hook(self, is_for_an_output: bool = True) -> Callable[[torch.Tensor], None]:
         """Return a tensor hook that has this reducer run at the end of the backward."""
-        # Weakly: the garbage collector cannot see through autograd's hold on a hook.
+        # Hold the reducer weakly: the garbage collector cannot see autograd's reference to a hook.
         hook = functools.partial(_join, weakref.ref(self), is_for_an_output)
         return torch.utils.hooks.unserializable_hook(hook)
 
     def join_backward(self, through_an_output: bool) -> None:
         global _running
-        self._skipped |= not self.enabled
+        self._has_skipped_sync |= not self.enabled
         if not self.enabled or not self._params:
             return
         self._came_through_an_output |= through_an_output
@@ -84,8 +87,8 @@ class Reducer:
             if not backward.is_queued:
                 backward.queue()
             backward.reducers.add(self)
-            skipped, self._skipped = self._skipped, False
-        if skipped:
+            has_skipped_sync, self._has_skipped_sync = self._has_skipped_sync, False
+        if has_skipped_sync:
             self._after_no_sync()
 
     def reduce(self) -> None:
@@ -97,7 +100,9 @@ class Reducer:
         bucketed = [(id(param), param.dtype) for param in trainable]
         if bucketed != self._bucketed:
             self._bucketed = bucketed
-            self._buckets = [_Bucket(params, self._layout) for params in _assign_buckets(trainable)]
+            self._buckets = [
+                _Bucket(params, self._data_parallel) for params in _assign_buckets(trainable)
+            ]
         for bucket in self._buckets:
             bucket.send()
         for bucket in self._buckets:
@@ -115,62 +120,69 @@ class _Backward:
     def __init__(self) -> None:
         self.reducers: set[Reducer] = set()
         self.is_queued = self.is_over = False
-        self._hooks: list[Any] = []
+        self._hooks: list[RemovableHandle] = []
 
     def queue(self, *_: Any) -> None:
         while self._hooks:
             self._hooks.pop().remove()
         self.is_queued = True
-        # Queued from a callback, to come after FSDP's own on every rank.
+        # Queue it from another callback, so that it runs after FSDP's callback on every rank.
         queue = Variable._execution_engine.queue_callback
         queue(lambda: queue(self._finish))
 
     def _finish(self) -> None:
-        # A reentrant checkpoint runs a backward inside a node, and other ranks may have none.
+        # A reentrant checkpoint runs a nested backward inside a node. Other ranks may have no such
+        # checkpoint, so in that case queue again from the following nodes instead of reducing.
         node = torch._C._current_autograd_node()
-        following = [each for each, _ in node.next_functions if each] if node else []
-        self._hooks = [each.register_prehook(self.queue) for each in following]
+        following = [next_node for next_node, _ in node.next_functions if next_node] if node else []
+        self._hooks = [next_node.register_prehook(self.queue) for next_node in following]
         self.is_queued = False
         if not following:
             self.is_over = True
-            for reducer in sorted(self.reducers, key=lambda each: each.serial):
+            for reducer in sorted(self.reducers, key=lambda reducer: reducer.serial):
                 reducer.reduce()
 
 
 class _Bucket:
-    def __init__(self, params: list[nn.Parameter], layout: DataParallel) -> None:
+    def __init__(self, params: list[nn.Parameter], data_parallel: DataParallel) -> None:
         self._params: list[Any] = params
-        self._groups = layout.process_groups
-        pieces = list(map(local, params))
-        sizes = [piece.numel() for piece in pieces]
+        self._process_groups = data_parallel.process_groups
+        local_params = list(map(local, params))
+        sizes = [local_param.numel() for local_param in local_params]
         # After the gradients, one entry per parameter says whether any rank has a gradient for it.
-        self._buffer = pieces[0].new_zeros(sum(sizes) + len(params), device=layout.device)
+        self._buffer = local_params[0].new_zeros(
+            sum(sizes) + len(params), device=data_parallel.device
+        )
         *slots, self._used = self._buffer.split([*sizes, len(params)])
-        self._slots = [slot.view(piece.shape) for slot, piece in zip(slots, pieces)]
+        self._slots = [
+            slot.view(local_param.shape) for slot, local_param in zip(slots, local_params)
+        ]
 
     @torch.no_grad()
     def send(self) -> None:
-        share = 1 / math.prod(group.size() for group in self._groups)
+        share = 1 / math.prod(process_group.size() for process_group in self._process_groups)
         self._used.fill_(1)
-        for at, (param, slot) in enumerate(zip(self._params, self._slots)):
+        for index, (param, slot) in enumerate(zip(self._params, self._slots)):
             if param.grad is None:
                 slot.zero_()
-                self._used[at] = 0
-            else:  # divided first, so that a half-precision sum cannot overflow
+                self._used[index] = 0
+            else:  # divide before summing, so that a half-precision sum cannot overflow
                 if is_dtensor(param) and param.grad.placements != param.placements:
                     param.grad = param.grad.redistribute(placements=param.placements)
                 torch.mul(local(param.grad).to_dense().to(slot.device), share, out=slot)
-        for group in self._groups[:-1]:
-            dist.all_reduce(self._buffer, group=group)
-        self._work: Any = dist.all_reduce(self._buffer, group=self._groups[-1], async_op=True)
+        for process_group in self._process_groups[:-1]:
+            dist.all_reduce(self._buffer, group=process_group)
+        self._work: Any = dist.all_reduce(
+            self._buffer, group=self._process_groups[-1], async_op=True
+        )
 
     @torch.no_grad()
     def receive(self, sparse: set[int]) -> None:
         self._work.wait()
         # Reading the flags stalls the device, so do it only if they can matter.
         used = self._used.tolist() if any(param.grad is None for param in self._params) else None
-        for at, (param, slot) in enumerate(zip(self._params, self._slots)):
-            if used is not None and not used[at]:
+        for index, (param, slot) in enumerate(zip(self._params, self._slots)):
+            if used is not None and not used[index]:
                 continue
             if id(param) in sparse and (param.grad is None or param.grad.is_sparse):
                 param.grad = slot.to_sparse(1).to(param.device)
@@ -187,4 +199,4 @@ def _assign_buckets(tensors: list[Any]) -> list[list[Any]]:
     assignment, _ = dist._compute_bucket_assignment_by_size(
         list(map(local, tensors)), [BUCKET_BYTES], [False] * len(tensors)
     )
-    return [[tensors[at] for at in indices] for indices in assignment]
+    return [[tensors[index] for index in indices] for indices in assignment]

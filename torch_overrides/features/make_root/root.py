@@ -31,7 +31,10 @@ ROOT = "_overrides_root"
 
 
 def make_root(
-    model: Model, *, ignored_params: survey.Ignored = (), process_group: Any = None
+    model: Model,
+    *,
+    ignored_params: survey.Ignored = (),
+    process_group: dist.ProcessGroup | None = None,
 ) -> Model:
     """Make ``model``, a plain module that holds FSDP units, their root, in place.
 
@@ -46,16 +49,16 @@ def make_root(
     root = root_of(model)
     survey.refuse_by_shape(model, has_root=root is not None)
     ignored = [*ignored_params, *(item for inner in roots_in(model) for item in inner.ignored)]
-    loose = survey.find_replicated(model, ignored)
-    raise_together(survey.find_problem(model, loose), data_parallel_around(model)[0])
-    layout = None if root is None else root.layout
-    if layout is None and any(loose):
-        layout = survey.data_parallel_layout(model, process_group)
+    replicated = survey.find_replicated(model, ignored)
+    raise_together(survey.find_problem(model, replicated), data_parallel_around(model)[0])
+    data_parallel = None if root is None else root.data_parallel
+    if data_parallel is None and any(replicated):
+        data_parallel = survey.choose_data_parallel(model, process_group)
     if root is None:
         for inner in roots_in(model):
             inner.dissolve()
         root = model.__dict__[ROOT] = MadeRoot(model)
-    root.synchronise(loose, ignored, layout)
+    root.synchronise(replicated, ignored, data_parallel)
     return model
 
 
@@ -70,7 +73,10 @@ def lacks_root(model: nn.Module) -> bool:
 
 
 def warn_when_a_root_is_needed(model: nn.Module) -> None:
-    """For a model that is left without one, since all that is outside its top unit is frozen."""
+    """Warn at a later forward if a parameter outside the model's top unit has been unfrozen.
+
+    This is for a model that was given no root because all such parameters were frozen.
+    """
     frozen, top = survey.find_replicated(model, ()).parameters, UNITS.outermost(model)[0]
     model_reference = weakref.ref(model)
 
@@ -100,32 +106,32 @@ class MadeRoot:
         self.model = model
         self.loose = survey.Replicated({}, {})
         self.ignored: list[Any] = []
-        self.layout: DataParallel | None = None
+        self.data_parallel: DataParallel | None = None
         self.reducer: Reducer | None = None
         self._called_alone: set[int] = set()
+        """The ids of the unit modules that this step has called outside the stand-in's forward."""
         tops = UNITS.outermost(model)
         top_units: list[Any] = [UNITS.of(top) for top in tops]
         self.stand_in = top_units[0].nesting.make_stand_in(model, top_units)
         self._changes = Patcher()
-        # Containers too: a LightningModule's training_step calls them, never the model.
-        containers = [each for each in UNITS.plain(model)[1:] if len(UNITS.outermost(each)) > 1]
-        runner = self._run
+        # Intercept containers too: a LightningModule's training_step calls them, never the model.
+        containers = [
+            module for module in UNITS.plain(model)[1:] if len(UNITS.outermost(module)) > 1
+        ]
+        handler = self._run
         for module in (model, *containers):
-            intercept(module, "forward", runner)
-            self._changes.on_revert(functools.partial(stop_intercepting, module, "forward", runner))
+            intercept(module, "forward", handler)
+            self._changes.on_revert(
+                functools.partial(stop_intercepting, module, "forward", handler)
+            )
         before = self.stand_in.before_top_unit
-        for hook in (
-            model.register_load_state_dict_post_hook(_after_load),
-            *(
-                top.register_forward_pre_hook(before, prepend=True, with_kwargs=True)
-                for top in tops
-            ),
-            *(
-                each.register_forward_hook(self._after_unit)
-                for each in walk(model)
-                if each in UNITS
-            ),
-        ):
+        hooks = [model.register_load_state_dict_post_hook(_after_load)]
+        for top in tops:
+            hooks.append(top.register_forward_pre_hook(before, prepend=True, with_kwargs=True))
+        for module in walk(model):
+            if module in UNITS:
+                hooks.append(module.register_forward_hook(self._after_unit))
+        for hook in hooks:
             self._changes.on_revert(hook.remove)
         for unit in UNITS.within(model):
             unit.calls.output_hooks.append(self._join_on_backward)
@@ -137,34 +143,37 @@ class MadeRoot:
             ACTIVATION.later_changes.on_revert(_dissolve_all)
 
     def synchronise(
-        self, loose: survey.Replicated, ignored: list[Any], layout: DataParallel | None
+        self, replicated: survey.Replicated, ignored: list[Any], data_parallel: DataParallel | None
     ) -> None:
-        """Start every rank from the first one's new tensors, and average gradients from now on."""
+        """Broadcast the first rank's new replicated tensors, and average gradients from now on."""
         known = {id(tensor) for tensors in self.loose for tensor in tensors.values()}
         new = [
-            tensor for tensors in loose for tensor in tensors.values() if id(tensor) not in known
+            tensor
+            for tensors in replicated
+            for tensor in tensors.values()
+            if id(tensor) not in known
         ]
-        if layout is not None:
-            _broadcast(new, layout)
-        self._average(loose, ignored, layout)
+        if data_parallel is not None:
+            _broadcast(new, data_parallel)
+        self._average(replicated, ignored, data_parallel)
 
     def copy_to(self, model: nn.Module, ignored: list[Any]) -> None:
         """Make a deep copy of the model a root too. Its tensors need no broadcast."""
         root = model.__dict__[ROOT] = MadeRoot(model)
-        root._average(survey.find_replicated(model, ignored), ignored, self.layout)
+        root._average(survey.find_replicated(model, ignored), ignored, self.data_parallel)
 
     def _average(
-        self, loose: survey.Replicated, ignored: list[Any], layout: DataParallel | None
+        self, replicated: survey.Replicated, ignored: list[Any], data_parallel: DataParallel | None
     ) -> None:
-        self.ignored, self.layout = ignored, layout
-        if layout is not None:
-            self.reducer = self.reducer or Reducer(layout, self.stand_in.join_backward)
-        self.watch(loose)
+        self.ignored, self.data_parallel = ignored, data_parallel
+        if data_parallel is not None:
+            self.reducer = self.reducer or Reducer(data_parallel, self.stand_in.join_backward)
+        self.watch(replicated)
 
-    def watch(self, loose: survey.Replicated | None = None) -> None:
+    def watch(self, replicated: survey.Replicated | None = None) -> None:
         self._plain = UNITS.plain(self.model)
         self._children = self._child_ids()
-        self.loose = loose or survey.find_replicated(self.model, self.ignored)
+        self.loose = replicated or survey.find_replicated(self.model, self.ignored)
         if self.reducer is not None:
             sparse = [
                 module.weight
@@ -174,14 +183,17 @@ class MadeRoot:
             self.reducer.watch(self.loose.parameters.values(), sparse)
 
     def meet_before_lone_reductions(self, remedy: str) -> None:
-        """For a root that the user did not ask for: one rank may be training a probe alone."""
-        if self.reducer is not None and self.layout is not None:
+        """Have the ranks meet before the first reduction of a backward that reached no unit.
+
+        This is for a root that the user did not ask for: one rank may be training a probe alone.
+        """
+        if self.reducer is not None and self.data_parallel is not None:
             name = type(self.model).__name__
             caller = f"A backward through only the parameters of {name} outside its units"
             self.reducer.before_first_lone_reduction = functools.partial(
                 meet,
-                self.layout.process_groups,
-                self.layout.device,
+                self.data_parallel.process_groups,
+                self.data_parallel.device,
                 f"reduce/{name}",
                 caller,
                 "",
@@ -217,18 +229,18 @@ class MadeRoot:
                 stacklevel=2,
             )
 
-    def _run(self, _module: nn.Module, work: Body, tensors: list[Any]) -> Any:
+    def _run(self, _module: nn.Module, body: Body, tensors: list[Any]) -> Any:
         if self.stand_in.unit.full_params.are_plain:
-            return work(tensors)
+            return body(tensors)
         if self.stand_in.unit.tree.running_pass is None:
             self._warn_of_new_parameters()
-        return self._join_on_backward(self.stand_in.run(lambda: work(tensors)))
+        return self._join_on_backward(self.stand_in.run(lambda: body(tensors)))
 
     def _after_unit(self, module: nn.Module, _args: Any, output: Any) -> None:
         forward = self.stand_in.unit.tree.running_pass
         if forward is not None and forward.entry is self.stand_in.unit:
             return
-        # Units are being called on their own. One that comes round again marks a new step.
+        # The units are being called on their own. A second call of the same unit marks a new step.
         if id(module) in self._called_alone or not self._called_alone:
             self._called_alone.clear()
             self._warn_of_new_parameters()
@@ -251,37 +263,40 @@ def _after_load(model: nn.Module, _incompatible_keys: Any) -> None:
 
 
 def _dissolve_all() -> None:
-    holders = [unit.module for unit in UNITS.all() if unit.nesting.is_stand_in]
-    for root in (root for holder in holders for root in roots_in(holder)):
-        if root.reducer is not None:
-            warnings.warn(
-                f"torch_overrides.revert() undoes make_root: the parameters of "
-                f"{type(root.model).__name__} outside its units are no longer synchronised.",
-                stacklevel=5,
-            )
-        root.dissolve()
-
-
-def _dissolve_inside(unit: Unit) -> None:
-    """A real unit around the model takes over its loose parameters and its units."""
-    for module in (
-        ()
-        if unit.nesting.is_stand_in
-        else (each for top in unit.modules for each in UNITS.plain(top))
-    ):
-        if (root := root_of(module)) is not None:
+    stand_in_modules = [unit.module for unit in UNITS.all() if unit.nesting.is_stand_in]
+    for module in stand_in_modules:
+        for root in roots_in(module):
+            if root.reducer is not None:
+                warnings.warn(
+                    f"torch_overrides.revert() undoes make_root: the parameters of "
+                    f"{type(root.model).__name__} outside its units are no longer synchronised.",
+                    stacklevel=5,
+                )
             root.dissolve()
 
 
+def _dissolve_inside(unit: Unit) -> None:
+    """Undo make_root inside a new unit, which takes over the replicated parameters and units."""
+    if unit.nesting.is_stand_in:
+        return
+    for top in unit.modules:
+        for module in UNITS.plain(top):
+            if (root := root_of(module)) is not None:
+                root.dissolve()
+
+
 @torch.no_grad()
-def _broadcast(tensors: list[torch.Tensor], layout: DataParallel) -> None:
+def _broadcast(tensors: list[torch.Tensor], data_parallel: DataParallel) -> None:
     if not tensors:
         return
     tensors = list(map(local, tensors))
-    # As bytes, because no backend takes every dtype.
-    staged = [each.to(layout.device).contiguous().view(-1).view(torch.uint8) for each in tensors]
-    for group in layout.process_groups:
-        dist._broadcast_coalesced(group, staged, BUCKET_BYTES, 0)
+    # Broadcast them as bytes, because no backend takes every dtype.
+    staged = [
+        tensor.to(data_parallel.device).contiguous().view(-1).view(torch.uint8)
+        for tensor in tensors
+    ]
+    for process_group in data_parallel.process_groups:
+        dist._broadcast_coalesced(process_group, staged, BUCKET_BYTES, 0)
     for tensor, received in zip(tensors, staged):
         if tensor.data_ptr() != received.data_ptr():
             tensor.copy_(received.view(tensor.dtype).view(tensor.shape))

@@ -14,6 +14,7 @@ from ...core.originals import original_of
 from ...core.ranks import data_parallel_around, gather_objects
 from ...core.registry import UNITS, walk
 from ...core.tensors import is_dtensor
+from ...core.unit import Unit
 from ...core.unit.params import DataParallel
 
 Ignored = Iterable["torch.Tensor | nn.Module"]
@@ -27,6 +28,7 @@ class Replicated(NamedTuple):
 
 
 def refuse_by_shape(model: nn.Module, has_root: bool) -> None:
+    """Raise ValueError if the module tree rules out ``make_root``."""
     apis = {type(unit) for unit in UNITS.within(model)}
     if not apis:
         raise ValueError(_refusal(model, "it holds no FSDP unit. Shard its blocks first."))
@@ -40,32 +42,32 @@ def refuse_by_shape(model: nn.Module, has_root: bool) -> None:
 
 def find_replicated(model: nn.Module, ignored: Ignored) -> Replicated:
     skipped = {id(tensor) for tensor in tensors_of([*ignored, *managed_elsewhere(model)])}
-    loose = Replicated({}, {})
+    replicated = Replicated({}, {})
     for path, module in (((), model), *UNITS.region(model)):
         if module in UNITS:
             continue
-        pairs: Any = zip(loose, (module._parameters, module._buffers))
+        pairs: Any = zip(replicated, (module._parameters, module._buffers))
         for found, own in pairs:
             for name, tensor in own.items():
                 if tensor is not None and id(tensor) not in skipped:
-                    skipped.add(id(tensor))  # tied: once is enough
+                    skipped.add(id(tensor))  # list a tied tensor only once
                     found[".".join((*path, name))] = tensor
-    return loose
+    return replicated
 
 
-def sole_top_unit(model: nn.Module) -> Any:
+def sole_top_unit(model: nn.Module) -> Unit | None:
     """Return the unit that encloses all the others in ``model``, if there is one."""
     first, *others = dict.fromkeys(map(UNITS.of, UNITS.outermost(model)))
     return None if others else first
 
 
 def is_one_unit_in_effect(model: nn.Module) -> bool:
-    """Whether one unit holds all that trains. It is then a good root on stock torch."""
-    loose = find_replicated(model, ()).parameters.values()
-    return sole_top_unit(model) is not None and not any(each.requires_grad for each in loose)
+    """Whether one top unit holds all trainable parameters, and so works as stock torch's root."""
+    replicated = find_replicated(model, ()).parameters.values()
+    return sole_top_unit(model) is not None and not any(param.requires_grad for param in replicated)
 
 
-def find_problem(model: nn.Module, loose: Replicated) -> str | None:
+def find_problem(model: nn.Module, replicated: Replicated) -> str | None:
     on_meta = [
         name
         for name, tensor in (*model.named_parameters(), *model.named_buffers())
@@ -73,14 +75,16 @@ def find_problem(model: nn.Module, loose: Replicated) -> str | None:
     ]
     if on_meta:
         return _refusal(model, f"{on_meta[0]} is on the meta device. Materialise the model first.")
-    for name, param in loose.parameters.items():
+    for name, param in replicated.parameters.items():
         if original_of(param) is not None:
             return _refusal(
                 model,
                 f"{name} is outside every unit but tied to a weight that FSDP has sharded. Put the "
                 "modules that share it in one unit, or leave them all unwrapped.",
             )
-        if nn.parameter.is_lazy(param) or (is_dtensor(param) and _spans(param, model)):
+        if nn.parameter.is_lazy(param) or (
+            is_dtensor(param) and _spans_data_parallel_ranks(param, model)
+        ):
             return _refusal(
                 model,
                 f"{name} is outside every unit and is not initialised yet, or is a DTensor over "
@@ -93,15 +97,16 @@ def find_problem(model: nn.Module, loose: Replicated) -> str | None:
     return None
 
 
-def data_parallel_layout(model: nn.Module, process_group: Any) -> DataParallel:
-    """Return the groups to average over. Collective under hybrid sharding."""
-    layouts = data_parallel_around(model)
+def choose_data_parallel(model: nn.Module, process_group: dist.ProcessGroup | None) -> DataParallel:
+    """Return the process groups to average over. Under hybrid sharding this is a collective."""
+    data_parallels = data_parallel_around(model)
     if process_group is not None:
-        return DataParallel((process_group,), layouts[0].device)
+        return DataParallel((process_group,), data_parallels[0].device)
     candidates = set()
-    for layout in layouts:
-        first, *others = layout.process_groups
-        candidates.add(tuple(sorted(gather_objects(dist.get_process_group_ranks(first), others))))
+    for data_parallel in data_parallels:
+        first, *others = data_parallel.process_groups
+        ranks = gather_objects(dist.get_process_group_ranks(first), others)
+        candidates.add(tuple(sorted(ranks)))
     if len(candidates) > 1:
         raise ValueError(
             _refusal(
@@ -110,13 +115,17 @@ def data_parallel_layout(model: nn.Module, process_group: Any) -> DataParallel:
                 "over is ambiguous. Pass process_group.",
             )
         )
-    return layouts[0]
+    return data_parallels[0]
 
 
-def _spans(dtensor: Any, model: nn.Module) -> bool:
-    """Whether its mesh has other data-parallel ranks. That of tensor parallelism has none."""
-    groups = data_parallel_around(model)[0].process_groups
-    peers = {rank for group in groups for rank in dist.get_process_group_ranks(group)}
+def _spans_data_parallel_ranks(dtensor: Any, model: nn.Module) -> bool:
+    """Whether the mesh has several data-parallel ranks, which a tensor-parallel mesh does not."""
+    process_groups = data_parallel_around(model)[0].process_groups
+    peers = {
+        rank
+        for process_group in process_groups
+        for rank in dist.get_process_group_ranks(process_group)
+    }
     return len(peers.intersection(dtensor.device_mesh.mesh.flatten().tolist())) > 1
 
 
@@ -127,10 +136,10 @@ def _refusal(model: nn.Module, why: str) -> str:
 def managed_elsewhere(model: nn.Module) -> list[Any]:
     """List what the user told FSDP to ignore, and what DDP already synchronises."""
     modules = walk(model)
-    ignored = {id(each): each for module in modules for each in UNITS.ignored.get(module, ())}
+    ignored = {id(item): item for module in modules for item in UNITS.ignored.get(module, ())}
     return [
         *ignored.values(),
-        *(each for each in modules if isinstance(each, DistributedDataParallel)),
+        *(module for module in modules if isinstance(module, DistributedDataParallel)),
     ]
 
 

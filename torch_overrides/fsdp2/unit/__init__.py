@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
+from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
+from torch.utils.hooks import RemovableHandle
 
 from ...core.registry import UNITS, RegisteredUnit
 from ...core.unit.tree import Tree
-from ..param_groups import (
-    IDLE,
-    UNIT,
-    State,
-)
+from ..param_groups import IDLE, UNIT
 from .backward import Fsdp2Backward
 from .calls import Fsdp2Calls
 from .forward import Fsdp2Forward
@@ -32,9 +29,10 @@ class Fsdp2Unit(RegisteredUnit):
     full_params: Fsdp2FullParams
     gradients: Fsdp2Gradients
 
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: FSDPState) -> None:
         super().__init__(tuple(state._modules))
-        self.state, state.__dict__[UNIT] = state, self
+        self.state = state
+        state.__dict__[UNIT] = self
         self.nesting = Fsdp2Nesting(self)
         self.forward = Fsdp2Forward(self)
         self.backward = Fsdp2Backward(self)
@@ -43,9 +41,10 @@ class Fsdp2Unit(RegisteredUnit):
         self.unsharded = Fsdp2Unsharded(self)
         self.full_params = Fsdp2FullParams(self)
         self.gradients = Fsdp2Gradients(self)
-        self.hooks: list[Any] = []
+        self.hooks: list[RemovableHandle] = []
         """The handles of our hooks on the unit's modules."""
         self._subtree: tuple[int, list[Fsdp2Unit]] = (-1, [])
+        """The ``UNITS.epoch`` at which ``subtree()`` was last computed, and its result."""
 
     def subtree(self) -> list[Fsdp2Unit]:
         if self._subtree[0] != UNITS.epoch or self.state._is_root is None:

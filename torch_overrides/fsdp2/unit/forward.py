@@ -9,17 +9,9 @@ import torch
 from torch import nn
 from torch.distributed.utils import _apply_to_tensors
 
-from ...core.tensors import (
-    in_backward,
-)
+from ...core.tensors import in_backward
 from ...core.unit.forward import Forward
-from ..param_groups import (
-    FORWARD,
-    IDLE,
-    UNIT,
-    needs_unshard,
-    param_groups_of,
-)
+from ..param_groups import FORWARD, IDLE, UNIT, needs_unshard, param_groups_of
 
 if TYPE_CHECKING:
     from . import Fsdp2Unit
@@ -29,7 +21,7 @@ class Fsdp2Forward(Forward):
     def __init__(self, unit: Fsdp2Unit) -> None:
         super().__init__()
         self._unit, self._state = unit, unit.state
-        self._given: Any = None
+        self._caller_args: Any = None
         """The running forward's ``(args, kwargs)`` from its caller, if it is to be checked."""
 
     def is_running(self) -> bool:
@@ -44,57 +36,72 @@ class Fsdp2Forward(Forward):
     def stay_unsharded_as_a_root(self) -> None:
         self.stays_unsharded = getattr(self._state, "_auto_reshard_after_forward", True)
 
-    def before(self, _module: nn.Module | None = None, *given: Any) -> None:
-        """Without this, a forward after a failed backward is taken for a recomputation."""
-        if self._state._state_ctx.post_backward_final_callback_queued:
-            self._unit.backward.recover()
-        if self._unit.tree.failed_backward is not None:
-            self._unit.tree.warn_of_failed_backward()
-        if given and self.checks_left[torch.is_grad_enabled()]:
-            self._given = given if self._unit.is_idle() and len(self._unit.modules) == 1 else None
+    def before(self, _module: nn.Module | None = None, *caller_args: Any) -> None:
+        """Recover from a failed backward, or torch would take this forward for a recomputation.
 
-    def after(self, _module: nn.Module | None = None, *shown: Any) -> None:
-        """Finish a forward that raised. See [Note: How long weights stay gathered]."""
-        given, self._given = self._given, None
-        if given is not None and self._unit.is_idle() and len(shown) == 3:
-            self.check_arguments(self._unit, given, shown[:2], shown[2])
-        state, context, self._unit.calls.has_unsharded = self._state, self._state._state_ctx, False
-        if state._training_state is not FORWARD or context.iter_forward_root not in (state, None):
-            return  # it has finished, or the entry unit may yet catch the exception
+        As a forward pre-hook, it also records the caller's ``(args, kwargs)`` for ``after``.
+        """
+        unit = self._unit
+        if self._state._state_ctx.post_backward_final_callback_queued:
+            unit.backward.recover()
+        if unit.tree.failed_backward is not None:
+            unit.tree.warn_of_failed_backward()
+        if caller_args and self.checks_left[torch.is_grad_enabled()]:
+            self._caller_args = caller_args if unit.is_idle() and len(unit.modules) == 1 else None
+
+    def after(self, _module: nn.Module | None = None, *hook_args: Any) -> None:
+        """Check the forward's arguments, and finish the forward if it raised.
+
+        ``hook_args`` is a forward hook's ``(args, kwargs, output)``.
+        See [Note: How long weights stay gathered].
+        """
+        unit = self._unit
+        caller_args, self._caller_args = self._caller_args, None
+        if caller_args is not None and unit.is_idle() and len(hook_args) == 3:
+            self.check_arguments(unit, caller_args, hook_args[:2], hook_args[2])
+        state, state_ctx = self._state, self._state._state_ctx
+        unit.calls.has_unsharded = False
+        if state._training_state is not FORWARD or state_ctx.iter_forward_root not in (state, None):
+            return  # the forward has finished, or the entry unit may yet catch the exception
         if in_backward():
             return  # checkpointing ends its recomputation early by raising, and torch expects that
-        forward = self._unit.tree.running_pass
-        frees = forward is None or forward.has_freed_weights()
-        for each in reversed((state, *context.all_states)):
-            each._modules_to_run_forward.clear()
-            if each._training_state is FORWARD:
-                each._training_state = IDLE
-                each.__dict__[UNIT].forward.finish_interrupted(frees)
-        context.iter_forward_root = None
+        forward = unit.tree.running_pass
+        may_reshard = forward is None or forward.has_freed_weights()
+        for other_state in reversed((state, *state_ctx.all_states)):
+            other_state._modules_to_run_forward.clear()
+            if other_state._training_state is FORWARD:
+                other_state._training_state = IDLE
+                other_state.__dict__[UNIT].forward.finish_interrupted(may_reshard)
+        state_ctx.iter_forward_root = None
         if forward is not None:
             forward.end(backward_follows=torch.is_grad_enabled())
 
-    def finish_interrupted(self, frees: bool) -> None:
+    def finish_interrupted(self, may_reshard: bool) -> None:
+        """Run the post-forward that an exception skipped, and make the parameter groups idle."""
+        unsharded = self._unit.unsharded
         with (
             contextlib.nullcontext()
-            if frees
-            else self._unit.unsharded.not_resharding("it may be repeated")
+            if may_reshard
+            else unsharded.not_resharding("it may be repeated")
         ):
-            for group in param_groups_of(self._state):
-                if group.is_unsharded and self._state._is_root is not None:
-                    group._training_state = FORWARD
-                    group.post_forward(None, None, None)
-                group._training_state = IDLE
+            for param_group in param_groups_of(self._state):
+                if param_group.is_unsharded and self._state._is_root is not None:
+                    param_group._training_state = FORWARD
+                    param_group.post_forward(None, None, None)  # type: ignore[arg-type]
+                param_group._training_state = IDLE
 
     def count_finished(self) -> int:
         return len(self._state._comm_ctx.post_forward_order)
 
     def forget_finished(self, keep: int) -> None:
         if torch.is_grad_enabled():
-            return  # a rank that raised has no output to judge by, and all must prefetch alike
+            # A rank whose forward raised has no output that tells whether a backward follows,
+            # and all ranks must prefetch alike.
+            return
         finished = self._state._comm_ctx.post_forward_order
-        for group in set(finished[keep:]):
-            group._post_forward_indices[:] = [at for at in group._post_forward_indices if at < keep]
+        for param_group in set(finished[keep:]):
+            indices = param_group._post_forward_indices
+            indices[:] = [index for index in indices if index < keep]
         del finished[keep:]
 
     def has_resharded_since(self, finished: int) -> bool:

@@ -9,16 +9,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ...core.module_hooks import do_nothing
-from ...core.tensors import (
-    full_tensor,
-)
+from ...core.tensors import full_tensor
 from ...core.unit.full_params import FullParams, Memo, UnitCopy
 from ...patching.patcher import temporarily
 from ..deepcopy import Fsdp2Copy
-from ..param_groups import (
-    RESHARDING_METHODS,
-    param_groups_of,
-)
+from ..param_groups import RESHARDING_METHODS, param_groups_of
 
 if TYPE_CHECKING:
     from . import Fsdp2Unit
@@ -39,16 +34,16 @@ class Fsdp2FullParams(FullParams):
         yield
 
     def all_gather(self) -> list[torch.Tensor]:
-        # Clones, because a gathered DTensor may be a view of padded memory, or of the shard.
+        # Clones, because a DTensor's full tensor may be a view of padded memory, or of the shard.
         return [full_tensor(shard.detach()).clone() for shard in self._unit.params.sharded()]
 
     @contextlib.contextmanager
     def bypassing_fsdp(self) -> Iterator[None]:
         why = "each of these would put FSDP's own parameters back on the modules"
-        replacing = dict.fromkeys(("unshard", "wait_for_unshard", *RESHARDING_METHODS), do_nothing)
+        no_ops = dict.fromkeys(("unshard", "wait_for_unshard", *RESHARDING_METHODS), do_nothing)
         with contextlib.ExitStack() as stack:
-            for group in param_groups_of(self._state):
-                stack.enter_context(temporarily(group, why=why, **replacing))
+            for param_group in param_groups_of(self._state):
+                stack.enter_context(temporarily(param_group, why=why, **no_ops))
             for param in self._unit.params.fsdp_params():
                 stack.enter_context(temporarily(param, why=why, reset_sharded_param=do_nothing))
             yield

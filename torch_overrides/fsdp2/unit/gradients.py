@@ -8,15 +8,10 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from ...core.tensors import (
-    in_backward,
-    sharded_over,
-)
+from ...core.tensors import in_backward, sharded_over
 from ...core.unit.gradients import Gradients, LocalGradient, NotReduced
 from ...patching.patcher import temporarily
-from ..param_groups import (
-    param_groups_of,
-)
+from ..param_groups import param_groups_of
 
 if TYPE_CHECKING:
     from . import Fsdp2Unit
@@ -34,40 +29,39 @@ class Fsdp2Gradients(Gradients):
         return False
 
     def are_unreduced(self) -> bool:
-        is_accumulating = (
-            self._unit in self._unit.tree.unsynced or not self._unit.is_idle() or in_backward()
-        )
+        unit = self._unit
+        is_accumulating = unit in unit.tree.unsynced or not unit.is_idle() or in_backward()
         return not is_accumulating and any(
             param._unsharded_param.grad is not None
-            for group in param_groups_of(self._state)
-            if group.is_unsharded and group.reduce_grads
-            for param in group.fsdp_params
+            for param_group in param_groups_of(self._state)
+            if param_group.is_unsharded and param_group.reduce_grads
+            for param in param_group.fsdp_params
         )
 
     def reduce(self) -> None:
-        # Torch reduces them at the end of any backward that it has joined, even an empty one.
+        # Torch's final callback reduces leftover gradients, so queue it in a dummy backward.
         with torch.inference_mode(False):
-            nothing = torch.zeros((), requires_grad=True)
-            nothing.register_hook(
-                lambda _: self._state._register_root_post_backward_final_callback()
-            )
-            nothing.backward()
+            dummy = torch.zeros((), requires_grad=True)
+            dummy.register_hook(lambda _: self._state._register_root_post_backward_final_callback())
+            dummy.backward()
 
     def local_shards(self, positions: list[int]) -> Iterator[LocalGradient]:
-        for param in map(self._unit.params.fsdp_params().__getitem__, positions):
-            copy_grad = getattr(param.__dict__.get("_unsharded_param"), "grad", None)
-            if copy_grad is not None or param.unsharded_accumulated_grad is not None:
+        fsdp_params = self._unit.params.fsdp_params()
+        for position in positions:
+            param = fsdp_params[position]
+            unsharded_grad = getattr(param.__dict__.get("_unsharded_param"), "grad", None)
+            if unsharded_grad is not None or param.unsharded_accumulated_grad is not None:
                 raise NotReduced
             shard = param.sharded_param
-            gradient = None if shard.grad is None else shard.grad._local_tensor
+            gradient = None if shard.grad is None else shard.grad._local_tensor  # type: ignore[attr-defined]
             yield LocalGradient(shard, gradient, sharded_over(shard))
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            for group in param_groups_of(*(unit.state for unit in self._unit.subtree())):
+            for param_group in param_groups_of(*(unit.state for unit in self._unit.subtree())):
                 off = {"reduce_grads": False, "all_reduce_grads": False}
                 stack.enter_context(
-                    temporarily(group, why="as set_requires_gradient_sync does", **off)
+                    temporarily(param_group, why="as set_requires_gradient_sync does", **off)
                 )
             yield

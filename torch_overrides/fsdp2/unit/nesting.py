@@ -25,9 +25,12 @@ class Fsdp2Nesting(Nesting):
         return {}
 
     def can_adopt(self, inner: Fsdp2Unit) -> bool:
-        """A ``replicate`` unit is the root of its own kind only."""
+        """Return whether this unit can be the root of ``inner``.
+
+        A unit that ``replicate`` made can be the root only of others of its kind.
+        """
         find_state = getattr(self._state, "_get_state_for_module", None)
         return find_state is None or find_state(inner.module) is not None
 
-    def make_stand_in(self, model: nn.Module, top_units: list[Any]) -> StandIn:
+    def make_stand_in(self, model: nn.Module, top_units: list[Fsdp2Unit]) -> StandIn:
         return Fsdp2StandIn(model, self._state)
