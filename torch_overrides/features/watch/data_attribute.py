@@ -1,4 +1,4 @@
-"""``shard.data``, which is read and assigned at any time, not only while a unit is kept."""
+"""Handle reads and assignments of ``shard.data``, at any time, not only while a unit is kept."""
 
 from __future__ import annotations
 
@@ -6,12 +6,13 @@ import torch
 
 from ...core.tensors import in_backward, is_dtensor
 from ...core.unit.weights import weight_of
-from .copies import Computed, CopyAlias
+from .copies import Computed, UnshardedAlias
 from .operation import bookkeeping, observer_of
 from .shards import note_alias
 
 
-def note_taken(parameter: torch.Tensor, alias: torch.Tensor) -> None:
+def note_data_read(parameter: torch.Tensor, alias: torch.Tensor) -> None:
+    """Record that ``parameter.data`` returned ``alias``, through which a shard can be edited."""
     weight = weight_of(parameter)
     if weight is None or not weight.unit.params.point_at_shards():
         return
@@ -23,14 +24,19 @@ def note_taken(parameter: torch.Tensor, alias: torch.Tensor) -> None:
 
 
 def assign_to_shard(parameter: torch.Tensor, value: torch.Tensor) -> bool:
-    """Return False if ``parameter`` is no shard. Stock torch drops a DTensor's new values."""
+    """Do ``parameter.data = value`` for a DTensor shard, where stock torch drops the new values.
+
+    Return False, leaving it to torch, if ``parameter`` is no shard or ``value`` is empty or no
+    tensor.
+    """
     weight = weight_of(parameter)
-    is_release = isinstance(value, torch.Tensor) and value.numel() == 0  # `p.data = torch.empty(0)`
-    if weight is None or not isinstance(value, torch.Tensor) or is_release:
+    # `p.data = torch.empty(0)` is meant to free the memory, not to give the weight new values.
+    is_empty = isinstance(value, torch.Tensor) and value.numel() == 0
+    if weight is None or not isinstance(value, torch.Tensor) or is_empty:
         return False
     observer = observer_of(value)
     with torch._C.DisableTorchFunctionSubclass():
-        if isinstance(observer, (CopyAlias, Computed)) and not is_dtensor(value):
+        if isinstance(observer, (UnshardedAlias, Computed)) and not is_dtensor(value):
             value = observer.to_shard(value, is_written=False)
         before = parameter._local_tensor  # type: ignore[attr-defined]
         weight.assign_shard(value)

@@ -1,4 +1,4 @@
-"""Where torch calls into the watch. Compiled code may call these too, and then skips our part."""
+"""Install the watch's hooks and wrappers. In compiled code, they do only what stock torch does."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def install(patcher: Patcher) -> None:
     patcher.wrap(torch.optim.Optimizer, "add_param_group", _optimize_the_shards, takes=takes)
     patcher.wrap(nn.Module, "zero_grad", _clear_the_shards_too)
     patcher.wrap(nn.Parameter, "__new__", _accept_a_watched_tensor, takes=["cls", "data"])
-    # FSDP1 assigns to each parameter in each pass, so that setter stays torch's own.
+    # FSDP1 assigns to each parameter's `.data` in each pass, so the setter stays torch's own.
     patcher.add(nn.Parameter, "data", property(_get_data, set_data))
     if hasattr(fsdp, "fully_shard"):
         from torch.distributed.tensor import DTensor
@@ -58,10 +58,10 @@ def _stop_watching() -> None:
 
 @traced
 def _get_data(self: torch.Tensor) -> torch.Tensor:
-    if is_tracing():  # dynamo would take get_data for this very property
+    if is_tracing():  # dynamo would mistake get_data for this very property
         return self.detach()
     alias = get_data(self)
-    data_attribute.note_taken(self, alias)
+    data_attribute.note_data_read(self, alias)
     return alias
 
 
@@ -84,7 +84,7 @@ def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
 
 
 def _find_instance_hooks(original: Function) -> Function:
-    """Torch's C++ finds a ``__torch_function__`` on an instance, and its Python then does not."""
+    """On stock, torch's Python misses an instance's ``__torch_function__`` that its C++ finds."""
 
     @traced
     def _get_overloaded_args(relevant_args: Any, *args: Any, **kwargs: Any) -> list[Any]:
@@ -92,9 +92,9 @@ def _find_instance_hooks(original: Function) -> Function:
             return original(relevant_args, *args, **kwargs)
         relevant_args = list(relevant_args)
         found = original(relevant_args, *args, **kwargs)
-        return (
-            found or [each for each in relevant_args if HOOK in getattr(each, "__dict__", ())][:1]
-        )
+        if found:
+            return found
+        return [arg for arg in relevant_args if HOOK in getattr(arg, "__dict__", ())][:1]
 
     return _get_overloaded_args
 
@@ -105,7 +105,7 @@ def _optimize_the_shards(original: Function) -> Function:
     @traced
     def add_param_group(self: torch.optim.Optimizer, param_group: Any) -> None:
         if not is_compiling() and WATCHES and isinstance(param_group, dict):
-            optimizers.put_shards_in_group(self, param_group)
+            optimizers.put_shards_in_param_group(self, param_group)
         original(self, param_group)
 
     return add_param_group
@@ -125,13 +125,14 @@ def _clear_the_shards_too(original: Function) -> Function:
 
 
 def _accept_a_watched_tensor(original: Function) -> Function:
-    """Torch would take the watched class for a subclass of the user's, and hand it on."""
+    """On stock, ``nn.Parameter(watched)`` treats the watched class as a user's tensor subclass."""
 
     @traced
     def __new__(cls: type, data: Any = None, *args: Any, **kwargs: Any) -> Any:
         if is_tracing() or OBSERVER not in getattr(data, "__dict__", ()):
             return original(cls, data, *args, **kwargs)
 
+        # Observers recognise the operation by this function's name.
         def Parameter(plain: torch.Tensor) -> Any:
             return original(cls, plain, *args, **kwargs)
 

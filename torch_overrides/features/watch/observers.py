@@ -1,7 +1,8 @@
 """Start and stop watching tensors.
 
-Torch asks no plain tensor or parameter for ``__torch_function__``, so those get a subclass. Any
-other keeps its class, which compiled code checks, and gets the function in its ``__dict__``.
+Torch never looks for ``__torch_function__`` on a plain tensor or parameter, so those get a subclass
+while they are watched. Any other tensor, such as a DTensor, keeps its class, which compiled code
+checks, and gets the function in its ``__dict__``.
 """
 
 from __future__ import annotations
@@ -16,7 +17,9 @@ from .operation import HOOK, OBSERVER, Observer, plain_class
 from .subclass import INSTANCE_HOOK, watched_class
 
 
-def _marks(tensor: torch.Tensor, observer: Observer) -> tuple[type, dict[str, Any]]:
+def _watched_class_and_attributes(
+    tensor: torch.Tensor, observer: Observer
+) -> tuple[type, dict[str, Any]]:
     """Return the class and the attributes that ``tensor`` has while it is watched."""
     plain = plain_class(tensor)
     if plain in (torch.Tensor, nn.Parameter):
@@ -29,15 +32,16 @@ def watch(tensor: torch.Tensor, observer: Observer) -> None:
 
 
 class WatchedTensors:
-    """Tensors that are switched around every forward, which must be quick."""
+    """Tensors whose watching is switched off and on around every forward, which must be quick."""
 
     def __init__(self, pairs: Iterable[tuple[torch.Tensor, Observer]] = ()) -> None:
         self._entries = [
-            (tensor, plain_class(tensor), *_marks(tensor, observer)) for tensor, observer in pairs
+            (tensor, plain_class(tensor), *_watched_class_and_attributes(tensor, observer))
+            for tensor, observer in pairs
         ]
 
     def are_on(self) -> bool:
-        """Goes by the first, since whatever takes them over takes all."""
+        """Check only the first tensor, since code that replaces their observers replaces all."""
         for tensor, _, _, attributes in self._entries:
             return tensor.__dict__.get(OBSERVER) is attributes[OBSERVER]
         return True

@@ -42,17 +42,18 @@ _OPERATOR_NAMES = {"__idiv__": "div_", "__itruediv__": "div_", "__rsub__": "rsub
 
 
 class Observer:
-    """Stands behind a watched tensor."""
+    """Is told of each torch function that is called on a watched tensor, and may run it."""
 
     runs_operations = False
     """Whether ``run`` is to be called in place of torch's function."""
 
     def is_active(self) -> bool:
-        """False once the model is gone. Observers hold it weakly, as its tensors do not hold it."""
+        """False once the model is gone. A watched tensor must not keep its model alive."""
         return True
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(None), ()  # for code that copies a tensor's ``__dict__`` itself
+        # Code that pickles or deep-copies a tensor's ``__dict__`` gets None for the observer.
+        return type(None), ()
 
     def run(self, operation: Operation) -> Any:
         return operation.run()
@@ -62,19 +63,23 @@ class Observer:
 
 
 class Operation:
+    """One call of a torch function, with its operands' observers and the tensors it writes to."""
+
     def __init__(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.func, self.args, self.kwargs = func, args, kwargs
         name = getattr(func, "__name__", "").partition(".")[0]
         self.is_attribute = name in ("__get__", "__set__")
         if self.is_attribute:
-            name = getattr(func.__self__, "__name__", "") + "=" * (name == "__set__")
+            suffix = "=" if name == "__set__" else ""
+            name = getattr(func.__self__, "__name__", "") + suffix
         self.is_foreach = name.startswith("_foreach_")
         self.name = _OPERATOR_NAMES.get(name, name.removeprefix("_foreach_"))
         """Such as ``mul_``; for an attribute, ``data`` to read it and ``data=`` to assign it."""
         self.tensors = tensors_in([args, kwargs])
-        self.observers: dict[int, Any] = {
-            id(each): observer for each in self.tensors if (observer := observer_of(each))
+        self.observers: dict[int, Observer] = {
+            id(tensor): observer for tensor in self.tensors if (observer := observer_of(tensor))
         }
+        """The observer of each watched operand, by the operand's id."""
         self.written = tensors_in(self._written_argument())
 
     def _written_argument(self) -> Any:
@@ -100,9 +105,10 @@ class Operation:
 
     @property
     def is_arithmetic(self) -> bool:
-        """Whether it works element by element, so that each rank can do it on its own piece."""
-        is_dense = all(each.layout is torch.strided for each in self.tensors)
-        has_scalars = self.is_foreach and any(map(torch.is_tensor, self.args[3:]))  # one a position
+        """Whether it works element by element, so each rank can run it on its local shard."""
+        is_dense = all(tensor.layout is torch.strided for tensor in self.tensors)
+        # A foreach operation may take a tensor that holds one scalar for each position.
+        has_scalars = self.is_foreach and any(map(torch.is_tensor, self.args[3:]))
         return is_dense and not has_scalars and self.name.removesuffix("_") in _ARITHMETIC
 
     def run(self) -> Any:
@@ -120,7 +126,7 @@ class Operation:
         return self.func(*converted(self.args), **kwargs)
 
     def split(self) -> Iterator[Operation]:
-        """Yield a foreach operation's work for each of its positions."""
+        """Split a foreach operation into one operation for each position in its lists."""
 
         def at_position(value: Any, at: int) -> Any:
             is_scalars = isinstance(value, torch.Tensor) and value.dim() == 1
@@ -129,16 +135,16 @@ class Operation:
         for at in range(len(self.args[0])):
             args = tuple(at_position(value, at) for value in self.args)
             kwargs = {key: at_position(value, at) for key, value in self.kwargs.items()}
-            part = Operation(self.func, args, kwargs)
-            part.observers = {
-                id(each): self.observers[id(each)]
-                for each in part.tensors
-                if id(each) in self.observers
+            single = Operation(self.func, args, kwargs)
+            single.observers = {
+                id(tensor): self.observers[id(tensor)]
+                for tensor in single.tensors
+                if id(tensor) in self.observers
             }
-            yield part
+            yield single
 
 
-def observer_of(tensor: Any) -> Any:
+def observer_of(tensor: object) -> Observer | None:
     observer = getattr(tensor, "__dict__", {}).get(OBSERVER)
     return observer if observer is not None and observer.is_active() else None
 
@@ -150,7 +156,7 @@ def unwatch(tensor: torch.Tensor) -> None:
 
 
 def bookkeeping() -> contextlib.AbstractContextManager[Any]:
-    """Hide our operations from dispatch modes: selective checkpointing goes by their order."""
+    """Hide our operations from dispatch modes: selective checkpointing relies on their order."""
     return (
         _disable_current_modes()
         if torch._C._len_torch_dispatch_stack()
@@ -163,19 +169,23 @@ def plain_class(tensor: torch.Tensor) -> type:
 
 
 def dispatch(func: Any, types: tuple[type, ...], args: Any, kwargs: dict[str, Any]) -> Any:
+    """Handle a torch function that was called on at least one watched tensor."""
     operation = Operation(func, tuple(args), kwargs)
     with _unwatched(operation, types):
-        # A backward unpacks the views that it saved, and FSDP1 points them at the new copy.
+        # Nothing is observed in a backward: it unpacks the views that it saved, and FSDP1 points
+        # them at the newly unsharded memory.
         return operation.run() if in_backward() else _observe(operation)
 
 
 def _observe(operation: Operation) -> Any:
-    runner = next((each for each in operation.observers.values() if each.runs_operations), None)
+    """Let the first observer that runs operations run this one, and then tell every observer."""
+    observers = operation.observers.values()
+    handler = next((observer for observer in observers if observer.runs_operations), None)
     first = operation.args[0] if operation.is_foreach and operation.args else None
-    if runner is not None and isinstance(first, (list, tuple)) and len(first) > 1:
-        results = [_observe(part) for part in operation.split()]
-        return first if operation.written else tuple(each for (each,) in results)
-    result = operation.run() if runner is None else runner.run(operation)
+    if handler is not None and isinstance(first, (list, tuple)) and len(first) > 1:
+        results = [_observe(single) for single in operation.split()]
+        return first if operation.written else tuple(tensor for (tensor,) in results)
+    result = operation.run() if handler is None else handler.run(operation)
     with bookkeeping():
         for tensor in operation.tensors:
             if (observer := operation.observers.get(id(tensor))) is not None:
@@ -193,16 +203,17 @@ def _has_no_torch_function(kind: Any) -> bool:
 def _unwatched(operation: Operation, types: tuple[type, ...]) -> Iterator[None]:
     """Keep the operation from coming back to ``dispatch``."""
     watched = {
-        id(each): each
-        for each in operation.tensors
-        if plain_class(each) is not type(each) or HOOK in each.__dict__
+        id(tensor): tensor
+        for tensor in operation.tensors
+        if plain_class(tensor) is not type(tensor) or HOOK in tensor.__dict__
     }
     is_ours_alone = all(map(_has_no_torch_function, types))
     if not watched or (is_ours_alone and operation.name not in _READ_THE_CLASS):
-        with torch._C.DisableTorchFunctionSubclass():  # this leaves other threads' view alone
+        with torch._C.DisableTorchFunctionSubclass():  # other threads still see them watched
             yield
         return
-    # Another subclass must get its turn, and pickling must not find ours.
+    # Unwatch the tensors for the call instead: another subclass's __torch_function__ must still
+    # run, and pickling must not find our class.
     before = [(tensor, type(tensor), dict(tensor.__dict__)) for tensor in watched.values()]
     for tensor in watched.values():
         unwatch(tensor)

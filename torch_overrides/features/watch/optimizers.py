@@ -1,4 +1,4 @@
-"""Optimizers and gradients belong to the shards, also while ``parameters()`` shows copies."""
+"""Keep optimizers and gradients on the shards while ``parameters()`` yields unsharded ones."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ...core.tensors import is_dtensor
 from ...core.tracing import log_once
 from ...core.unit import Unit
 from ...core.unit.weights import weight_of
-from .copies import Copy
+from .copies import UnshardedParam
 from .operation import observer_of
 from .unit_watch import WATCHES
 
@@ -24,25 +24,28 @@ _SHARDS_INSTEAD = (
 
 
 def shard_behind(tensor: Any) -> Any:
-    """Return the shard of a watched copy, and anything else as it is."""
+    """Return the shard of a watched unsharded parameter, and anything else as it is."""
     observer = observer_of(tensor)
-    shard = observer.weight.shard if type(observer) is Copy else None
+    shard = observer.weight.shard if type(observer) is UnshardedParam else None
     return tensor if shard is None else shard
 
 
 def hidden_shards(parameters: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    """Return the shards of the watched unsharded parameters among ``parameters``."""
     return [shard for param in parameters if (shard := shard_behind(param)) is not param]
 
 
 def parameters_to_clip(parameters: list[torch.Tensor]) -> list[torch.Tensor]:
-    """Put its shard in the place of each copy that has no gradient of its own."""
+    """Replace each unsharded parameter that has no gradient of its own with its shard."""
     shards = list(map(shard_behind, parameters))
     hidden = [shard for shard, param in zip(shards, parameters) if shard is not param]
     if not hidden:
         return parameters
     has_dtensors = any(map(is_dtensor, parameters))
     for unit in dict.fromkeys(weight.unit for weight in map(weight_of, hidden) if weight):
-        if has_dtensors or unit.tree.awaiting:  # else one rank may be clipping its own copies
+        # With no DTensor in the list and no backward awaited, one rank alone may be clipping its
+        # own unsharded parameters, and must not wait for the others.
+        if has_dtensors or unit.tree.awaiting:
             reduce_unnoticed_gradients(unit, "Clipping")
     return [
         param if param.is_leaf and param.grad is not None else shard
@@ -51,16 +54,18 @@ def parameters_to_clip(parameters: list[torch.Tensor]) -> list[torch.Tensor]:
 
 
 def reduce_unnoticed_gradients(unit: Unit, action: str) -> None:
-    """A backward that reaches a copy and no output of any unit leaves its gradient there.
+    """Reduce the gradients that a backward left on the unit's unsharded parameters.
 
-    Until a step, that may be one rank's own business, such as a saliency map, or one chunk of a
-    loss whose other backwards are yet to come.
+    FSDP does not notice a backward that reaches such a parameter but no output of any unit. The
+    reduction waits for a step or for clipping, because until then the gradient may be meant for one
+    rank alone, as for a saliency map, or be one chunk of a loss whose other backwards are to come.
     """
     if unit.gradients.are_unreduced():
-        layout, caller = unit.params.data_parallel()[0], f"{action} of {unit.path}"
+        data_parallel = unit.params.data_parallel()[0]
+        caller = f"{action} of {unit.path}"
         meet(
-            layout.process_groups,
-            layout.device,
+            data_parallel.process_groups,
+            data_parallel.device,
             f"reduce/{unit.meeting_key}",
             caller,
             "stale_weights",
@@ -68,12 +73,17 @@ def reduce_unnoticed_gradients(unit: Unit, action: str) -> None:
         unit.gradients.reduce()
 
 
-def put_shards_in_group(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> None:
-    """A copy never gets the reduced gradient. Leave out those whose shards it has already."""
-    params = group["params"]
+def put_shards_in_param_group(
+    optimizer: torch.optim.Optimizer, param_group: dict[str, Any]
+) -> None:
+    """Replace unsharded parameters, which never get the reduced gradient, with their shards.
+
+    Leave out any whose shard the optimizer already holds.
+    """
+    params = param_group["params"]
     if isinstance(params, set):
         return  # torch refuses it
-    entries = group["params"] = [params] if isinstance(params, torch.Tensor) else list(params)
+    entries = param_group["params"] = [params] if isinstance(params, torch.Tensor) else list(params)
     unsharded = _unsharded_on_request()
     held: set[int] | None = None
     replaced = []
@@ -81,31 +91,31 @@ def put_shards_in_group(optimizer: torch.optim.Optimizer, group: dict[str, Any])
         *name, param = entry if isinstance(entry, tuple) else (entry,)
         shard = unsharded.get(id(param), shard_behind(param))
         if shard is not param and held is None:
-            held = {id(each) for other in optimizer.param_groups for each in other["params"]}
+            held = {id(tensor) for other in optimizer.param_groups for tensor in other["params"]}
         if shard is param or id(shard) not in (held or ()):
             replaced.append((*name, shard) if name else shard)
             if shard is not param:
                 log_once(_SHARDS_INSTEAD)
         elif name:
-            group.setdefault("param_names", [])  # in case no entry is left to show that
-    group["params"] = replaced
+            param_group.setdefault("param_names", [])  # in case no named entry is left
+    param_group["params"] = replaced
 
 
 def _unsharded_on_request() -> dict[int, torch.Tensor]:
-    """After ``unshard()`` the copies are not watched."""
+    """Return the shard for the id of each parameter from ``unshard()``, which is not watched."""
     return {
-        id(copy): weight.parameter
+        id(unsharded): weight.parameter
         for watch in WATCHES
         if watch.unit.unsharded.is_on_request
-        for copy, weight in zip(watch.unit.unsharded.params(), watch.unit.params.weights)
+        for unsharded, weight in zip(watch.unit.unsharded.params(), watch.unit.params.weights)
     }
 
 
 def _kept_units(optimizer: torch.optim.Optimizer) -> dict[Unit, list[torch.Tensor]]:
-    """Return the kept units whose weights the optimizer holds, each with those."""
+    """Return the optimizer's parameters that belong to kept units, by unit."""
     found: dict[Unit, list[torch.Tensor]] = {}
-    for group in optimizer.param_groups:
-        for weight in filter(None, map(weight_of, group["params"])):
+    for param_group in optimizer.param_groups:
+        for weight in filter(None, map(weight_of, param_group["params"])):
             if (
                 weight.unit.unsharded.watch is not None
                 and weight.unit.unsharded.watch.shard_edits is not None
@@ -115,13 +125,18 @@ def _kept_units(optimizer: torch.optim.Optimizer) -> dict[Unit, list[torch.Tenso
 
 
 def before_step(optimizer: torch.optim.Optimizer) -> None:
+    """Bring the shards of kept units, and their gradients, up to date for the step."""
     for unit in _kept_units(optimizer):
         unit.unsharded.watch.write_back()
         reduce_unnoticed_gradients(unit, "An optimizer step")
 
 
 def after_step(optimizer: torch.optim.Optimizer) -> None:
-    """Fused steps change no version counter, and a rank with no gradients steps nothing."""
+    """Make the kept units that the step has changed stale, on all ranks alike.
+
+    Version counters cannot tell: a fused step changes none, and a rank with no gradients steps
+    nothing.
+    """
     for unit, params in _kept_units(optimizer).items():
         if any(param.grad is not None for param in params) or (
             any(param.requires_grad for param in params) and unit.gradients.may_be_on_other_ranks()

@@ -1,4 +1,4 @@
-"""Pause the watches for each pass, and free the copies that edits have made stale."""
+"""Pause the watches for each pass, and reshard the kept units that edits have made stale."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _IF_UNSEEN = (
 
 
 class StaleWeights(Watcher):
-    """The ``Watcher`` of core/passes.py."""
+    """Starts, pauses and resumes each unit's ``Watch``. core/passes.py calls it around a pass."""
 
     def __init__(self, on_first_watch: Callable[[], None]) -> None:
         self._on_first_watch = functools.cache(on_first_watch)
@@ -43,33 +43,45 @@ class StaleWeights(Watcher):
                     unit.unsharded.watch.resume(is_kept=unit in kept)
 
     def refresh(self, units: Sequence[Unit], purpose: str) -> None:
+        """If any kept unit is stale, meet and reshard them, so that FSDP all-gathers the edits."""
         watched = [unit for unit in units if unit.unsharded.watch is not None]
         kept = _kept([unit for unit in watched if unit.unsharded.watch.shard_edits is not None])
         with torch._C.DisableTorchFunctionSubclass():
             for unit in set(watched).difference(kept):
-                unit.unsharded.watch.before_gathering()
+                unit.unsharded.watch.before_unshard()
             if not any(_catch_up_with_edits(unit.unsharded.watch) for unit in kept):
                 return
-        layouts = [layout for unit in kept for layout in unit.params.data_parallel()]
+        data_parallels = [
+            data_parallel for unit in kept for data_parallel in unit.params.data_parallel()
+        ]
         caller = f"After an edit of the weights, {purpose.format(units[0].path)}"
-        groups, topic = (
-            [layout.process_groups[0] for layout in layouts],
-            f"edited/{kept[0].meeting_key}",
+        process_groups = [data_parallel.process_groups[0] for data_parallel in data_parallels]
+        meeting_key = f"edited/{kept[0].meeting_key}"
+        meet(
+            process_groups,
+            data_parallels[0].device,
+            meeting_key,
+            caller,
+            "stale_weights",
+            advice=_IF_UNSEEN,
         )
-        meet(groups, layouts[0].device, topic, caller, "stale_weights", advice=_IF_UNSEEN)
-        # All of them: where values had to be compared, the ranks may have found different ones.
+        # Reshard every kept unit, not only the stale ones: where values had to be compared, the
+        # ranks may have found different units stale.
         for unit in kept:
             with recorded("reshard_after_edit", unit.path):
-                unit.unsharded.watch.before_gathering()
+                unit.unsharded.watch.before_unshard()
                 unit.unsharded.reshard()
 
 
 def _kept(units: Sequence[Unit]) -> list[Unit]:
+    """Return the kept units, asking one unit of each API about all units of that API."""
     kinds = {type(unit): unit for unit in units}
     return [
         unit
         for kind, any_unit in kinds.items()
-        for unit in any_unit.unsharded.filter_kept([each for each in units if type(each) is kind])
+        for unit in any_unit.unsharded.filter_kept(
+            [other for other in units if type(other) is kind]
+        )
     ]
 
 
@@ -86,7 +98,7 @@ def _catch_up_with_edits(watch: Watch) -> bool:
         return True
     if edits.may_be_unseen:
         watch.write_back()
-        if watch.copies_differ_from_shards():
+        if watch.unsharded_differs_from_shards():
             return True
         edits.follow_aliases()
     return False

@@ -15,14 +15,15 @@ from .operation import Observer, Operation, unwatch
 
 
 class ShardEdits:
-    """Lasts from when a unit is left gathered until it is freed.
+    """Tells whether a kept unit's shards were edited. Lasts until the unit is resharded.
 
-    Version counters show most edits. They miss foreach operations on DTensors, so those are
-    watched, and ``.data`` has a counter of its own, so each such alias is followed.
+    Version counters show most edits. They miss foreach operations on DTensors, so DTensor shards
+    are watched. And each alias from ``.data`` has a counter of its own, so it is *followed*: its
+    counter is checked along with the shards'.
     """
 
     def __init__(self, unit: Unit, may_be_aliased: bool) -> None:
-        self._unit, self.were_seen = unit, False
+        self._unit, self.edit_was_seen = unit, False
         parameters = unit.params.sharded()
         dtensors = [
             (shard, _DTensorShard(self, weight))
@@ -31,8 +32,8 @@ class ShardEdits:
         ]
         self._dtensors = WatchedTensors(dtensors)
         counted = [*parameters, *(shard._local_tensor for shard, _ in dtensors)]  # type: ignore[attr-defined]
-        self._counted = [each for each in counted if not each.is_inference()]
-        self._versions = [each._version for each in self._counted]
+        self._counted = [tensor for tensor in counted if not tensor.is_inference()]
+        self._versions = [tensor._version for tensor in self._counted]
         self._followed: list[tuple[torch.Tensor, int]] = []
         self._plain_shards = [] if dtensors else parameters
         self._storages: list[int] = []
@@ -42,15 +43,16 @@ class ShardEdits:
         self.follow_aliases(may_be_aliased)
 
     def switch_on(self) -> None:
-        # They stay watched through a forward, which does not touch a kept unit's shards.
+        # The DTensors stay watched through a forward, which does not touch a kept unit's shards.
         if not self._dtensors.are_on():
             self._dtensors.switch_on()
         self._storages = self._current_storages() if self._plain_shards else []
 
     def switch_off(self) -> None:
         if self._storages and self._storages != self._current_storages():
-            # `p.data = new`, unless FSDP1 did that itself, for another unit's prefetch.
-            self.were_seen |= self._unit.params.point_at_shards()
+            # A new storage means `p.data = new`. That is an edit, unless FSDP1 made the assignment
+            # itself because another unit prefetched this one.
+            self.edit_was_seen |= self._unit.params.point_at_shards()
         self._storages = []
 
     def close(self) -> None:
@@ -58,34 +60,34 @@ class ShardEdits:
         self.stop_following()
 
     def _current_storages(self) -> list[int]:
-        return [each.untyped_storage()._cdata for each in self._plain_shards]
+        return [shard.untyped_storage()._cdata for shard in self._plain_shards]
 
     def are_known(self) -> bool:
         """Whether there was an edit that all ranks have seen."""
         return (
-            self.were_seen
-            or self._versions != [each._version for each in self._counted]
-            or any(each._version != version for each, version in self._followed)
+            self.edit_was_seen
+            or self._versions != [tensor._version for tensor in self._counted]
+            or any(alias._version != version for alias, version in self._followed)
         )
 
-    def overlook(self, parameter: torch.Tensor, version_before: int) -> None:
-        """Take what happened to the counter since for no edit of the shard."""
+    def ignore_version_change(self, parameter: torch.Tensor, version_before: int) -> None:
+        """Do not count the rise in version since ``version_before`` as an edit of the shard."""
         if len(self._counted) == 1 and self._counted[0] is parameter:
             self._versions[0] += parameter._version - version_before
 
     def follow(self, alias: torch.Tensor, weight: ShardedWeight) -> None:
+        """Count edits through ``alias`` as edits of the weight's shard."""
         self.may_be_unseen = True
         if alias.is_inference():
             return
         if is_dtensor(alias):
             counted = [alias, local(alias)]
-            self._followed += [(each, version_of(each)) for each in counted]
+            self._followed += [(tensor, version_of(tensor)) for tensor in counted]
             watch(alias, _DTensorShard(self, weight))
             return
         with torch.inference_mode(False):
-            counter = (
-                alias.detach()
-            )  # shares the version counter; the memory it must not hold on to
+            # Share the alias's version counter, without holding on to its memory.
+            counter = alias.detach()
             counter.data = counter.new_empty(0)
         self._followed.append((counter, counter._version))
 
@@ -94,8 +96,10 @@ class ShardEdits:
         self.stop_following()
         is_aliased = may_be_aliased and self._unit.params.are_aliased()
         for weight in self._unit.params.weights:
-            for alias in [each() for each in weight.data_aliases] if weight.data_aliases else ():
-                # No memory shows that an empty shard has an alias.
+            if not weight.data_aliases:
+                continue
+            for alias in [reference() for reference in weight.data_aliases]:
+                # An empty shard has no memory by which are_aliased() could find its alias.
                 if alias is not None and (
                     is_aliased or alias.numel() == 0 or not CAN_COUNT_SHARING
                 ):
@@ -108,11 +112,13 @@ class ShardEdits:
 
 
 def note_alias(weight: ShardedWeight, alias: torch.Tensor) -> None:
-    weight.data_aliases = [each for each in weight.data_aliases if each() is not None]
+    weight.data_aliases = [ref for ref in weight.data_aliases if ref() is not None]
     weight.data_aliases.append(weakref.ref(alias))
 
 
 class _DTensorShard(Observer):
+    """Observes a DTensor shard, or an alias of one, and reports writes to ``ShardEdits``."""
+
     def __init__(self, edits: ShardEdits, weight: ShardedWeight) -> None:
         self._edits, self._weight = weakref.ref(edits), weakref.ref(weight)
 
@@ -126,5 +132,6 @@ class _DTensorShard(Observer):
             edits.follow(result, weight)
         elif operation.name in ("requires_grad_", "requires_grad=") and is_shard:
             weight.unit.unsharded.watch.follow_requires_grad(weight)
-        elif operation.name != "data=" and not edits.were_seen:  # assign_to_shard tells of that one
-            edits.were_seen = any(tensor is each for each in operation.written)
+        elif operation.name != "data=" and not edits.edit_was_seen:
+            # An assignment to `.data` is reported by data_attribute.assign_to_shard instead.
+            edits.edit_was_seen = any(tensor is written for written in operation.written)

@@ -1,4 +1,4 @@
-"""What a watched tensor is given: a class that passes for its own, or an instance's hook."""
+"""Give a watched tensor a ``__torch_function__``, by a look-alike subclass or on the instance."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class _InstanceHook:
     __call__ = _torch_function
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return getattr, (nn.Parameter, "__torch_function__")  # a copy gets the disabled one
+        return getattr, (nn.Parameter, "__torch_function__")  # a deep copy gets the disabled one
 
 
 INSTANCE_HOOK = _InstanceHook()
@@ -34,7 +34,7 @@ INSTANCE_HOOK = _InstanceHook()
 
 @traced
 def _dispatching(name: str) -> Any:
-    """For a method that nn.Parameter defines without asking ``__torch_function__``."""
+    """Return a method that calls ``dispatch``, as nn.Parameter's skips ``__torch_function__``."""
 
     def method(self: Any, *args: Any) -> Any:
         def call(tensor: torch.Tensor) -> Any:
@@ -49,13 +49,16 @@ def _dispatching(name: str) -> Any:
 @functools.cache
 @traced
 def watched_class(plain: Any) -> type:
+    """Return a subclass of ``plain`` that has our ``__torch_function__`` and passes for it."""
+
     class LookAlike(type(plain)):  # type: ignore[misc]
         """Optimizers and dynamo choose their path by ``type(p) in (Tensor, Parameter)``."""
 
         def __eq__(cls, other: object) -> bool:
             return other is cls or other is plain
 
-        # In a dict it stays apart, or grouping by `type(p) is key` would leave tensors out.
+        # The class remains a dict key of its own, or code that groups tensors by
+        # `type(p) is key` would leave some out.
         __hash__ = type.__hash__
 
         def __instancecheck__(cls, instance: object) -> bool:
@@ -67,11 +70,13 @@ def watched_class(plain: Any) -> type:
         def __call__(cls, *args: Any, **kwargs: Any) -> Any:
             return plain(*args, **kwargs)
 
-    members = {name: _dispatching(name) for name in ("__reduce_ex__", "__deepcopy__", "__repr__")}
-    members.update(
+    attributes = {
+        name: _dispatching(name) for name in ("__reduce_ex__", "__deepcopy__", "__repr__")
+    }
+    attributes.update(
         __torch_function__=classmethod(_torch_function),
         __module__=plain.__module__,
         __slots__=(),
         _overrides_plain_class=plain,
     )
-    return LookAlike(plain.__name__, (plain,), members)
+    return LookAlike(plain.__name__, (plain,), attributes)

@@ -1,4 +1,7 @@
-"""All that is watched of one unit. See [Note: Watching a kept unit]."""
+"""The watch of one unit, on its shards and its unsharded parameters.
+
+See [Note: Watching a kept unit].
+"""
 
 from __future__ import annotations
 
@@ -12,34 +15,42 @@ from ...core.tensors import version_of
 from ...core.tracing import log_once
 from ...core.unit import Unit
 from ...core.unit.weights import ShardedWeight
-from .copies import Copy
+from .copies import UnshardedParam
 from .observers import WatchedTensors
 from .operation import Operation
 from .shards import ShardEdits
 from .write_back import WriteBack
 
 WATCHES: weakref.WeakSet[Watch] = weakref.WeakSet()
-"""Empty in a process that has never kept a unit, which then pays for nothing."""
+"""Empty in a process that has never kept a unit, so that our wrappers can skip their work."""
 
 
 class Watch:
-    """Is ``unit.unsharded.watch`` from the first time that a pass leaves the unit gathered."""
+    """Keeps one unit's shards and unsharded parameters in step between passes.
+
+    It is ``unit.unsharded.watch`` from the first time that a pass leaves the unit unsharded. Each
+    weight has an observer and a ``WriteBack`` for edits of its unsharded parameter, and
+    ``shard_edits`` tells whether the unit is stale.
+    """
 
     def __init__(self, unit: Unit) -> None:
         self.unit, self.is_on = unit, False
         self.shard_edits: ShardEdits | None = None
         """None while the unit is not kept."""
         self._write_backs = [WriteBack(weight) for weight in unit.params.weights]
-        self._observers = [Copy(self, each) for each in self._write_backs]
+        self._observers = [UnshardedParam(self, write_back) for write_back in self._write_backs]
         self._touched: dict[WriteBack, None] = {}
-        self._copy_versions = [0] * len(self._observers)
-        """Those of the copies before the pass that gathered them."""
+        """The write-backs of the weights that were or may have been edited, as an ordered set."""
+        self._versions_before_unshard = [0] * len(self._observers)
+        """The versions of the unsharded parameters before the pass that all-gathered them."""
         self._was_aliased = True
-        """Asked before the gather too, because gloo holds on to its input for a moment after."""
-        self._copies: list[torch.Tensor | None] = []
+        """Whether a shard had an alias before the all-gather. Asking only afterwards would mislead,
+        because gloo holds on to its input for a moment."""
+        self._unsharded_params: list[torch.Tensor | None] = []
         self._counted: list[tuple[torch.Tensor, WriteBack]] = []
-        self._versions_when_shown: list[int] = []
-        self._watched_copies = WatchedTensors()
+        """The unsharded parameters that have a version counter of their own."""
+        self._versions_at_resume: list[int] = []
+        self._watched_params = WatchedTensors()
         WATCHES.add(self)
 
     def resume(self, is_kept: bool) -> None:
@@ -51,36 +62,39 @@ class Watch:
         elif self.shard_edits is None:
             self.shard_edits = ShardEdits(self.unit, self._was_aliased)
         self._was_aliased = True
-        copies = [] if self.unit.unsharded.is_on_request else self.unit.unsharded.params()
-        if list(map(id, copies)) != list(map(id, self._copies)):
-            if copies and is_kept:
-                self._watched_copies.switch_on()  # FSDP1's earlier views are still good
-            pairs = [pair for pair in zip(copies, self._observers) if pair[0] is not None]
-            self._copies, self._watched_copies = copies, WatchedTensors(pairs)  # type: ignore[arg-type]
+        params = [] if self.unit.unsharded.is_on_request else self.unit.unsharded.params()
+        if list(map(id, params)) != list(map(id, self._unsharded_params)):
+            if params and is_kept:
+                # FSDP1 has made new views. The earlier ones are still valid, so they stay watched.
+                self._watched_params.switch_on()
+            pairs = [pair for pair in zip(params, self._observers) if pair[0] is not None]
+            self._unsharded_params, self._watched_params = params, WatchedTensors(pairs)  # type: ignore[arg-type]
             self._counted = [
-                (copy, write_back)
-                for copy, write_back in zip(copies, self._write_backs)
+                (param, write_back)
+                for param, write_back in zip(params, self._write_backs)
                 # FSDP1's views share one counter with their flat parameter.
-                if self.unit.params.are_dtensors and copy is not None and not copy.is_inference()
+                if self.unit.params.are_dtensors and param is not None and not param.is_inference()
             ]
         if self.shard_edits is not None:
-            self.unit.unsharded.call_before_reshard(self._before_freeing)
+            self.unit.unsharded.call_before_reshard(self._before_reshard)
             self.shard_edits.switch_on()
-        self._versions_when_shown = self._shown_versions() if is_kept else []
-        self._watched_copies.switch_on()
+        self._versions_at_resume = self._current_versions() if is_kept else []
+        self._watched_params.switch_on()
         self.is_on = True
 
     def pause(self) -> None:
         """Call before FSDP uses the unit."""
         self.is_on = False
-        self._watched_copies.switch_off()
+        self._watched_params.switch_off()
         if self.shard_edits is not None:
             self.shard_edits.switch_off()
         self._find_unseen_edits()
         self.write_back()
 
-    def _before_freeing(self) -> None:
-        if self.is_on and any(each.was_edited and not each.is_outdated for each in self._touched):
+    def _before_reshard(self) -> None:
+        if self.is_on and any(
+            write_back.was_edited and not write_back.is_outdated for write_back in self._touched
+        ):
             log_once(
                 "a gathered weight was edited and then resharded. Stock torch drops such an edit; "
                 "here each rank's shard keeps its part of it. For an edit that is to be dropped, "
@@ -89,7 +103,7 @@ class Watch:
         self.end()
 
     def end(self) -> None:
-        """Call before the copies are freed. They then stand for their shards."""
+        """Call before a reshard, after which the unsharded parameters stand for their shards."""
         with torch._C.DisableTorchFunctionSubclass():
             self._find_unseen_edits()
         edits, self.shard_edits = self.shard_edits, None
@@ -99,13 +113,16 @@ class Watch:
             while self._touched:
                 self._touched.popitem()[0].reset()
 
-    def _shown_versions(self) -> list[int]:
-        return [copy._version for copy, _ in self._counted]
+    def _current_versions(self) -> list[int]:
+        return [param._version for param, _ in self._counted]
 
     def _find_unseen_edits(self) -> None:
-        """TorchScript, compiled code and ``set_`` call no torch function, but count versions."""
-        before, self._versions_when_shown = self._versions_when_shown, []
-        if not before or (now := self._shown_versions()) == before:
+        """Find edits of the unsharded parameters by their version counters.
+
+        TorchScript, compiled code and ``set_`` call no torch function, but do raise the version.
+        """
+        before, self._versions_at_resume = self._versions_at_resume, []
+        if not before or (now := self._current_versions()) == before:
             return
         if self.shard_edits is not None and not self.shard_edits.are_known():
             for (_, write_back), old, new in zip(self._counted, before, now):
@@ -114,18 +131,19 @@ class Watch:
                     write_back.compare_with_shard()
 
     def write_back(self) -> None:
-        """Catch up with edits of the copies that no torch function showed."""
+        """Write back the edits of unsharded parameters that no torch function showed."""
         for write_back in self._touched:
             if write_back.expects_edit:
                 with torch._C.DisableTorchFunctionSubclass():
                     write_back.write_back()
 
     def note_edit(self) -> None:
+        """Make the unit stale, so that it is resharded and all-gathered before its next use."""
         if self.shard_edits is not None:
-            self.shard_edits.were_seen = True
+            self.shard_edits.edit_was_seen = True
 
-    def outdate(self, write_back: WriteBack) -> None:
-        """Call before an edit goes to the shard in place of the copy."""
+    def mark_outdated(self, write_back: WriteBack) -> None:
+        """Call before an edit goes to the shard in place of the unsharded parameter."""
         if self.shard_edits is not None:
             write_back.write_back()
             write_back.is_outdated, self._touched[write_back] = True, None
@@ -136,40 +154,46 @@ class Watch:
         write_back.expect_edit()
 
     @contextlib.contextmanager
-    def editing_copy(self, write_back: WriteBack, operation: Operation) -> Iterator[None]:
+    def editing_unsharded(self, write_back: WriteBack, operation: Operation) -> Iterator[None]:
+        """Surround an edit of an unsharded parameter, which the caller then writes back."""
         weight = write_back.weight
         self.expect_unseen_edit(write_back)
         write_back.was_edited, version = True, version_of(weight.parameter)
         yield
-        has_operand = sum(each.dim() > 0 for each in operation.tensors) > 1
+        has_operand = sum(tensor.dim() > 0 for tensor in operation.tensors) > 1
         if has_operand and weight.shards_can_look_whole:
-            self.note_edit()  # another rank may have taken the operand for a shard
+            self.note_edit()  # another rank may have mistaken the operand for a shard
         elif self.shard_edits is not None:
-            self.shard_edits.overlook(weight.parameter, version)  # FSDP1's views share its counter
+            # FSDP1's views share the flat parameter's version counter, so this edit raised it.
+            self.shard_edits.ignore_version_change(weight.parameter, version)
 
     def follow_requires_grad(self, weight: ShardedWeight) -> None:
-        """FSDP2 hands the shard's setting to the copy only when it gathers."""
-        for copy, observer in zip(self._copies, self._observers):
-            if observer.weight is weight and copy is not None:
+        """Pass the shard's ``requires_grad`` on now, which FSDP2 does only when it unshards."""
+        for param, observer in zip(self._unsharded_params, self._observers):
+            if observer.weight is weight and param is not None:
                 with torch._C.DisableTorchFunctionSubclass():
-                    copy.requires_grad_(weight.parameter.requires_grad)
+                    param.requires_grad_(weight.parameter.requires_grad)
 
-    def before_gathering(self) -> None:
-        self.end()  # also if a library has freed the copies, unannounced
+    def before_unshard(self) -> None:
+        self.end()  # a library may have resharded the unit without our noticing
         self._was_aliased = self.unit.params.are_aliased()
-        self._copy_versions = [weight.unsharded_version() for weight in self.unit.params.weights]
+        self._versions_before_unshard = [
+            weight.unsharded_version() for weight in self.unit.params.weights
+        ]
 
     @torch.no_grad()
-    def copies_differ_from_shards(self) -> bool:
-        """Read the weights. Only this rank's pieces are compared, so the ranks may disagree."""
+    def unsharded_differs_from_shards(self) -> bool:
+        """Compare the values. Each rank checks only its local shards, so ranks may disagree."""
         differs = []
-        for observer, version in zip(self._observers, self._copy_versions):
-            weight, in_copy = observer.weight, observer.weight.local_shard_in_unsharded()
-            # A forward may edit the copy, as Embedding's max_norm does. That is not the shard.
-            is_as_gathered = (
+        for observer, version in zip(self._observers, self._versions_before_unshard):
+            weight, in_unsharded = observer.weight, observer.weight.local_shard_in_unsharded()
+            # A forward may edit the unsharded parameter, as Embedding's max_norm does. Such a
+            # difference is no edit of the shard.
+            is_unedited = (
                 weight.unsharded_version() == version and not observer.write_back.was_edited
             )
-            if in_copy is not None and is_as_gathered and not self.unit.unsharded.is_on_request:
-                piece = weight.local_shard().to(in_copy)
-                differs.append((piece.isclose(in_copy, 0, 0, equal_nan=True).logical_not()).any())
+            if in_unsharded is not None and is_unedited and not self.unit.unsharded.is_on_request:
+                local_shard = weight.local_shard().to(in_unsharded)
+                is_equal = local_shard.isclose(in_unsharded, 0, 0, equal_nan=True)
+                differs.append(is_equal.logical_not().any())
         return bool(differs) and bool(torch.stack(differs).any())

@@ -1,4 +1,4 @@
-"""Carry edits of one weight's gathered copy over to its shard."""
+"""Carry edits of one weight's unsharded parameter over to its local shard."""
 
 from __future__ import annotations
 
@@ -11,57 +11,71 @@ from ...core.unit.weights import ShardedWeight
 
 
 class WriteBack:
-    """Lasts as long as the unit; ``reset`` starts it afresh for the next copy."""
+    """Takes a snapshot before an edit, and afterwards writes what changed to the local shard.
+
+    It lasts as long as the unit; ``reset`` starts it afresh for the next all-gather.
+    """
 
     def __init__(self, weight: ShardedWeight) -> None:
         self.weight = weight
         self.aliases: list[weakref.ref[Any]] = []
-        """What shares the copy's memory, and may outlive an assignment to ``copy.data``."""
+        """What shares the unsharded parameter's memory, and may outlive a new ``.data``."""
         self.is_outdated = False
-        """Whether an operation on the copy went to the shard instead."""
+        """Whether an edit of the unsharded parameter went to the shard instead."""
         self.was_edited = False
-        self._seen: torch.Tensor | None = None
-        """The copy's piece as it was last written back, while it may change."""
+        self._snapshot: torch.Tensor | None = None
+        """This rank's elements of the unsharded parameter as last written back, for as long as an
+        edit is expected."""
         self._before_edits: torch.Tensor | None = None
-        """The piece before the first edit, if the copy has less precision."""
+        """The local shard before the first edit, if the unsharded parameter has less precision."""
 
-    def add_alias(self, alias: Any) -> None:
-        self.aliases = [each for each in self.aliases if each() is not None]
+    def add_alias(self, alias: object) -> None:
+        self.aliases = [ref for ref in self.aliases if ref() is not None]
         self.aliases.append(weakref.ref(alias))
 
     def expect_edit(self) -> None:
-        if self._seen is None and (in_copy := self.weight.local_shard_in_unsharded()) is not None:
-            self._seen = in_copy.clone()
+        if (
+            self._snapshot is None
+            and (in_unsharded := self.weight.local_shard_in_unsharded()) is not None
+        ):
+            self._snapshot = in_unsharded.clone()
 
     def compare_with_shard(self) -> None:
-        """Have ``write_back`` take each difference from the shard for an edit of the copy."""
-        if self._seen is None and (in_copy := self.weight.local_shard_in_unsharded()) is not None:
-            self._seen, self.was_edited = self.weight.local_shard().to(in_copy, copy=True), True
+        """Have ``write_back`` treat each difference from the local shard as an edit."""
+        if (
+            self._snapshot is None
+            and (in_unsharded := self.weight.local_shard_in_unsharded()) is not None
+        ):
+            self._snapshot = self.weight.local_shard().to(in_unsharded, copy=True)
+            self.was_edited = True
 
     @property
     def expects_edit(self) -> bool:
-        return self._seen is not None
+        return self._snapshot is not None
 
     @torch.no_grad()
     def write_back(self, exact: torch.Tensor | None = None) -> None:
         """Write what has changed since ``expect_edit``, or ``exact``, which has more precision."""
-        seen, self._seen = self._seen, None
-        in_copy, piece = self.weight.local_shard_in_unsharded(), self.weight.local_shard()
-        if seen is None or in_copy is None:
+        snapshot, self._snapshot = self._snapshot, None
+        in_unsharded = self.weight.local_shard_in_unsharded()
+        local_shard = self.weight.local_shard()
+        if snapshot is None or in_unsharded is None:
             return
         if exact is None:
-            edited = in_copy.to(piece.device)
-            exact = torch.where(edited != seen.to(piece.device), edited.to(piece.dtype), piece)
-        if seen.dtype != piece.dtype:
-            # A weight that is zeroed and then restored gets its last digits back too.
-            before = self._before_edits = (
-                piece.clone() if self._before_edits is None else self._before_edits
+            edited = in_unsharded.to(local_shard.device)
+            exact = torch.where(
+                edited != snapshot.to(local_shard.device), edited.to(local_shard.dtype), local_shard
             )
-            exact = torch.where(exact == before.to(seen.dtype), before, exact)
-        with torch.inference_mode(piece.is_inference()):
-            piece.copy_(exact)
-        if any(each() is not None for each in self.aliases):
-            self.expect_edit()  # a collective or NumPy may write through one, unseen
+        if snapshot.dtype != local_shard.dtype:
+            # A weight that is zeroed and then restored gets its last digits back too.
+            if self._before_edits is None:
+                self._before_edits = local_shard.clone()
+            before = self._before_edits
+            exact = torch.where(exact == before.to(snapshot.dtype), before, exact)
+        with torch.inference_mode(local_shard.is_inference()):
+            local_shard.copy_(exact)
+        if any(ref() is not None for ref in self.aliases):
+            self.expect_edit()  # a collective or NumPy may write through an alias, unseen
 
     def reset(self) -> None:
         self.aliases = []
