@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint.state_dict
+from torch import nn
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
@@ -15,8 +16,71 @@ from torch.testing._internal.common_utils import (
 import torch_overrides
 from harness.case import RankTest, apis, control, device, fault, needs, standalone
 from harness.docs import PAGES, python_blocks, run_page
+from harness.models import WIDTH, Net, low_precision, wrap
 from harness.processes import ROOT
 from harness.twins import Twins, through
+
+
+class Stack(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(3))
+        self.head = nn.Linear(WIDTH, WIDTH)
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = layer(x).tanh()
+        return self.head(x)
+
+
+class Skipping(Net):
+    def forward(self, x, skip=None):
+        for name in ("encoder", "decoder", "branch", "head"):
+            x = x if name == skip else getattr(self, name)(x)
+        return x
+
+
+@instantiate_parametrized_tests
+class TestListedAsFixed(RankTest):
+    """The rows of docs/errors.md that no feature's own tests cover."""
+
+    @fault("mat2 must be a matrix|is a view and its base")
+    @parametrize("use_orig_params", [False, True])
+    def test_a_module_list_as_an_fsdp1_unit(self, use_orig_params):
+        def with_the_list_as_a_unit(stack, api, **options):
+            stack.layers = wrap(stack.layers, api, **options)
+            return wrap(stack, api, **options)
+
+        twins = Twins(1, Stack, with_the_list_as_a_unit, use_orig_params=use_orig_params)
+        twins.train()
+        twins.infer()
+
+    def accumulate(self, twins, *skips):
+        for is_last, skip in zip((False, True), skips):
+            twins.model.set_requires_gradient_sync(is_last)
+            twins.backward(lambda model, x, skip=skip: model(x, skip))
+        twins.assert_same()
+        twins.step()
+        twins.train()
+
+    @standalone
+    @needs("fsdp2")
+    def test_accumulating_while_the_last_batch_skips_a_unit(self):
+        """Stock torch 2.6 fails this, and 2.13 does not."""
+        self.accumulate(Twins(2, Skipping), None, "decoder")
+
+    @standalone
+    @needs("fsdp2")
+    def test_accumulating_in_low_precision_while_the_first_batch_skips_a_layer(self):
+        """Stock torch 2.13 fails this, and 2.16 does not."""
+
+        def wide():
+            net = Skipping().double()
+            for module in net.modules():
+                module.turn = None  # FSDP2 casts no buffers
+            return net
+
+        self.accumulate(Twins(2, wide, **low_precision(2, torch.float32)), "head", None)
 
 
 @instantiate_parametrized_tests
@@ -104,7 +168,9 @@ def test_our_messages_are_quoted_as_they_are():
 @pytest.mark.standalone
 def test_links_lead_somewhere():
     for page in PAGES:
-        for path, anchor in re.findall(r"\]\((?!https:)([^)#]+)#?([^)]*)\)", page.read_text()):
+        # In code, `layers[0](x)` is no link.
+        prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.MULTILINE | re.DOTALL)
+        for path, anchor in re.findall(r"\]\((?!https:)([^)#]+)#?([^)]*)\)", prose):
             headings = re.findall(r"^#+ (.*)", (page.parent / path).read_text(), re.MULTILINE)
             assert not anchor or anchor in [each.lower().replace(" ", "-") for each in headings]
 

@@ -1,9 +1,11 @@
 """What docs/errors.md lists as not fixed fails as it says, and each remedy works."""
 
+import functools
 import warnings
 
 import pytest
 import torch
+from torch import nn
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
@@ -12,6 +14,7 @@ from torch.testing._internal.common_utils import (
 
 from harness.case import RankTest, apis, device, needs
 from harness.docs import run_page
+from harness.libraries import let_accelerate_use_fsdp
 from harness.models import DEFAULT, WIDTH, Block, Net, shard, tied_net
 from harness.processes import ROOT
 from harness.twins import Twins, assert_same_state, from_every_rank
@@ -35,6 +38,21 @@ class Returning(Block):
     def forward(self, x):
         hidden = self.mix(self.leaf(x))
         return torch.tanh(hidden), hidden
+
+
+class Shuffling(Net):
+    def __init__(self):
+        super().__init__()
+        self.order = nn.Parameter(torch.arange(WIDTH).flip(0), requires_grad=False)
+
+    def forward(self, x):
+        return super().forward(x)[:, self.order]
+
+
+class Choosing(Net):
+    def forward(self, x, uses_head):
+        x = self.branch(self.decoder(self.encoder(x)))
+        return self.head(x) if uses_head else x
 
 
 def with_decoder(kind):
@@ -137,10 +155,102 @@ class TestRemedies(RankTest):
 
         twins = Twins(api, lambda: with_decoder(Returning), sharded_as_a_block)
         twins.train(lambda model, x: model.decoder(model.encoder(x))[1])
-        section = "A loss on a tensor that a unit kept"
+        section = "A loss on a tensor that a unit stored"
         Twins(api).train(lambda model, x: remedy(section, model=model, x=x)["penalty"])
         with self.fails_with("out of bounds for storage of size 0"):
             Twins(api, lambda: with_decoder(Tapped), sharded_as_a_block).backward(tapped)
+
+    @parametrize("api", apis())
+    def test_several_dtypes(self, api):
+        def mixed():
+            net = Net()
+            net.head.bfloat16()
+            return net
+
+        x = torch.zeros(3, WIDTH, device=device())
+        words = "tensors with uniform dtype" if api == 1 else "uniform original parameter dtype"
+        with self.fails_with(words):
+            shard(mixed(), api)(x)
+        Twins(api, lambda: remedy("Several dtypes in one unit", net=mixed())["net"]).train()
+
+    def test_integer_weights(self):
+        with self.fails_with("Cannot flatten integer dtype tensors"):
+            Twins(1, Shuffling)
+        twins = Twins(1, lambda: remedy("Integer weights", net=Shuffling())["net"])
+        twins.train()
+        self.assertEqual(set(twins.model.state_dict()), set(Shuffling().state_dict()))
+
+    def test_a_partly_frozen_unit(self):
+        def partly_frozen():
+            net = Net()
+            net.head.weight.requires_grad_(False)
+            return net
+
+        def as_on_the_page(net, _api):
+            return remedy("A partly frozen FSDP1 unit", net=net, device=device())["model"]
+
+        with self.fails_with("Must flatten tensors with uniform `requires_grad`"):
+            Twins(1, partly_frozen)
+        Twins(1, partly_frozen, as_on_the_page).train()
+
+    @needs("unused_params")
+    def test_a_weight_that_one_rank_does_not_use(self):
+        """Only the remedy, since the failure is a hang or an abort."""
+        twins = Twins(2, Choosing)
+        remedy("A weight that one rank does not use", model=twins.model)
+        for _ in range(2):
+            batches = twins.batches()
+            twins.model(batches[self.rank], self.rank == 0).sum().backward()
+            for rank, x in enumerate(batches):
+                (twins.twin(x, rank == 0).sum() / len(batches)).backward()
+            twins.assert_same()
+            twins.step()
+
+    @needs("sharded_optimizer_state_on_cpu")
+    @parametrize("api", apis())
+    def test_optimizer_state_before_the_first_step(self, api):
+        from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
+
+        def with_adam():
+            twins = Twins(api, **DEFAULT[api])
+            twins.make_optimizer = functools.partial(torch.optim.Adam, lr=0.1, eps=1e-3)
+            return twins
+
+        twins = with_adam()
+        get_optimizer_state_dict(twins.model, twins.optimizers[0])
+        twins.backward()
+        twins.step()
+        with self.is_silently_wrong():
+            twins.assert_same()
+        twins, section = with_adam(), "Optimizer state saved before the first step"
+        for keys in ({"model"}, {"model", "optimizer"}):
+            names = remedy(section, model=twins.model, optimizer=twins.optimizers[0])
+            self.assertEqual(set(names["checkpoint"]), keys)
+            twins.train()
+
+    def test_the_norm_of_fsdp1_gradients(self):
+        twins = Twins(1, **DEFAULT[1])
+        twins.backward()
+        if hasattr(nn.utils, "get_total_norm"):
+            gradients = [each.grad for each in twins.model.parameters() if each.grad is not None]
+            self.assertNotEqual(*from_every_rank(nn.utils.get_total_norm(gradients).item()))
+        norms = [remedy("The norm of FSDP1 gradients", model=each)["norm"] for each in twins]
+        self.assertEqual(*norms)
+        self.assertGreater(norms[0], 0.01)
+        twins.assert_same()
+
+    @pytest.mark.libraries
+    @pytest.mark.slow
+    def test_accelerate_clips_a_subset(self):
+        from accelerate import Accelerator, FullyShardedDataParallelPlugin
+
+        let_accelerate_use_fsdp()
+        accelerator = Accelerator(fsdp_plugin=FullyShardedDataParallelPlugin(fsdp_version=1))
+        twins = Twins(1, **DEFAULT[1])
+        twins.model = accelerator.prepare(twins.model)
+        twins.backward()
+        norm = accelerator.clip_grad_norm_(twins.model.decoder.parameters(), 0.01)
+        self.assertNotEqual(*from_every_rank(norm.item()))
 
 
 if __name__ == "__main__":

@@ -7,9 +7,7 @@ import torch_overrides
 
 # Where we differ on purpose from a stock run that is right so far, in the words of docs/limits.md.
 DELIBERATE = {
-    "Weights were edited or stepped while a forward had left them gathered": lambda edited, **_: (
-        edited
-    ),
+    "Editing or stepping the weights of a kept unit": lambda edited, **_: edited,
     "`summon_full_params` on a layer that is no unit": lambda action, **_: action == "summon",
     "FSDP1 under mixed precision, outside `forward`": lambda config, is_whole_forward, **_: (
         config["api"] == 1 and config["mixed_precision"] and not is_whole_forward

@@ -36,6 +36,7 @@ FEATURES = {
     # Older harnesses move their models to CUDA unconditionally.
     "parity_on_cpu": 'DEVICE_TYPE = "cpu"' in inspect.getsource(common_fsdp)
     or DEVICE_TYPE == "cuda",
+    "unused_params": hasattr(getattr(fsdp, "FSDPModule", None), "set_reduce_scatter_unused_params"),
     "fused_optimizers": hasattr(torch, "_fused_adagrad_") or DEVICE_TYPE == "cuda",
     "engine_run_backward": hasattr(torch.autograd, "_engine_run_backward"),
     "storage_use_count": hasattr(torch._C, "_storage_Use_Count"),
