@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import nn
 from torch.autograd import Variable
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import _runtime_utils
 from torch.distributed.fsdp._common_utils import HandleTrainingState
+from torch.distributed.fsdp._flat_param import FlatParamHandle
 
 from ..core.backward import GRAD_CALL
 from ..core.passes import pause_watching
@@ -55,11 +59,16 @@ def install(patcher: Patcher) -> None:
 
 
 def _note_leaf_inputs(original: Function) -> Function:
-    """This is the hook that reshards a frozen unit. For a leaf, it raises in ``autograd.grad``."""
+    """Torch reshards a frozen unit from a hook on its inputs.
 
-    def register_multi_grad_hook(tensors: Any, hook: Any, *args: Any, **kwargs: Any) -> Any:
+    If one of them is a leaf, that hook raises in ``torch.autograd.grad``.
+    """
+
+    def register_multi_grad_hook(
+        tensors: Sequence[torch.Tensor], hook: functools.partial[None], *args: Any, **kwargs: Any
+    ) -> Any:
         if (unit := unit_of(hook.args[0])) is not None:
-            unit.backward.has_hook_on_a_leaf = any(each.is_leaf for each in tensors)
+            unit.backward.has_hook_on_a_leaf = any(tensor.is_leaf for tensor in tensors)
         return original(tensors, hook, *args, **kwargs)
 
     return register_multi_grad_hook
@@ -68,13 +77,13 @@ def _note_leaf_inputs(original: Function) -> Function:
 def _share_one_tree(original: Function) -> Function:
     """Units that torch initialises together must see each other's passes."""
 
-    def _share_state_and_init_handle_attrs(root_state: Any, root_module: Any) -> None:
+    def _share_state_and_init_handle_attrs(root_state: FSDP, root_module: nn.Module) -> None:
         units = list(filter(None, map(unit_of, root_state._all_fsdp_states)))
         top = unit_of(root_state)
         adopts = top is not None and ACTIVATION.is_active("fsdp1_root")
         with adopting_inner_units(top, units) if adopts else contextlib.nullcontext():
             for unit in units:
-                unit.backward.recover()  # while its own tree still knows of a backward that failed
+                unit.backward.recover()  # only its former tree knows of a backward that failed
             original(root_state, root_module)
             Tree.adopting(units)
 
@@ -84,7 +93,9 @@ def _share_one_tree(original: Function) -> Function:
 def _join_the_backward(original: Function) -> Function:
     """A stock backward that misses the root is never finalised, and its gradients are lost."""
 
-    def _pre_backward_hook(state: Any, module: Any, handle: Any, *args: Any) -> Any:
+    def _pre_backward_hook(
+        state: FSDP, module: nn.Module, handle: FlatParamHandle | None, *args: Any
+    ) -> object:
         unit = state.__dict__.get(UNIT)
         if unit is None:
             return original(state, module, handle, *args)
@@ -93,9 +104,10 @@ def _join_the_backward(original: Function) -> Function:
         if unit not in unit.tree.in_backward:
             _join(unit)
         if state._is_root:
-            state._post_backward_callback_queued = True  # _finalise does that callback's work
+            # ``finalise`` does that callback's work.
+            state._post_backward_callback_queued = True  # type: ignore[assignment]
         if handle is not None:
-            if not handle._ran_pre_backward_hook:
+            if not handle._ran_pre_backward_hook:  # type: ignore[attr-defined]
                 handle._needs_pre_backward_unshard = True  # a later forward may have cleared it
                 if HOOK_STATE not in handle.flat_param.__dict__:
                     unit.backward.reopen()
@@ -113,6 +125,7 @@ def _join_the_backward(original: Function) -> Function:
 
 
 def _join(entry: Fsdp1Unit) -> None:
+    """Add ``entry`` and its subtree to the units that the running backward will finalise."""
     tree = entry.tree
     if tree.running_pass is not None and (torch.is_grad_enabled() or GRAD_CALL.reached is not None):
         return  # a gradient inside a forward: the outer backward still needs the weights
@@ -125,19 +138,22 @@ def _join(entry: Fsdp1Unit) -> None:
 
 
 def expect_backward_inside_forward(entry: Fsdp1Unit) -> None:
-    """Lightning's manual optimisation does this, and stock torch finds the entry unprepared."""
+    """Prepare for a backward that starts before the entry unit's forward has returned.
+
+    Lightning's manual optimisation runs one, and stock torch finds the entry unit unprepared.
+    """
     hook_state = entry.fsdp._handle.flat_param.__dict__.get(HOOK_STATE, ())
     if len(hook_state) == 2 and entry.tree.running_pass is not None:  # else the unit is frozen
         hook = hook_state[0].register_prehook(functools.partial(_leave_the_forward, entry))
         entry.tree.running_pass.cleanup.callback(hook.remove)
 
 
-def _leave_the_forward(entry: Fsdp1Unit, _gradients: Any) -> None:
+def _leave_the_forward(entry: Fsdp1Unit, _gradients: object) -> None:
     """End the entry's forward where it stands, just before its first gradient arrives."""
     fsdp, tree = entry.fsdp, entry.tree
     if tree.running_pass is None or not entry.forward.is_running():
         return
-    tree.running_pass = None  # so that the units that it calls from now on are entries themselves
+    tree.running_pass = None  # so that each unit that it calls from now on is an entry unit
     entry.make_idle(free=False)
     fsdp._handle._ran_pre_backward_hook = False
     _runtime_utils._pre_backward_hook(fsdp, fsdp, fsdp._handle, None)

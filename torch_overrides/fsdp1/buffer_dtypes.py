@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
@@ -13,8 +13,8 @@ if TYPE_CHECKING:
     from .unit import Fsdp1Unit
 
 
-def original_dtypes(part: nn.Module, owner: Any) -> dict[str, torch.dtype]:
-    """Map the names of the part's buffers to what ``owner`` has on record for them."""
+def original_dtypes(part: nn.Module, owner: FSDP) -> dict[str, torch.dtype]:
+    """Map the names of the part's buffers to the original dtypes that ``owner`` has recorded."""
     original = dtypes_on_record(owner)
     return {
         clean_tensor_name(name): original[id(buffer)]
@@ -24,22 +24,27 @@ def original_dtypes(part: nn.Module, owner: Any) -> dict[str, torch.dtype]:
 
 
 def inherit_original_dtypes(unit: Fsdp1Unit) -> None:
-    """Correct a new unit's record, which is of cast buffers if the units in it were touched."""
+    """Correct the buffer dtypes that a new unit has recorded.
+
+    An inner unit that is initialised has cast its buffers, so the new unit saw the cast dtypes.
+    """
     recorded = unit.fsdp._buffer_name_to_orig_dtype
     if not recorded:
         return
     original: dict[int, torch.dtype] = {}
-    inner_units: list[Any] = FSDP.fsdp_modules(unit.fsdp)[1:]
+    inner_units: list[FSDP] = FSDP.fsdp_modules(unit.fsdp)[1:]
     for inner in inner_units:  # the deepest, which was built first, comes last
         if inner._is_root is not None and (cast_to := inner.mixed_precision.buffer_dtype):
             cast = {id(buffer) for buffer in inner.buffers() if buffer.dtype == cast_to}
             original.update(item for item in dtypes_on_record(inner).items() if item[0] in cast)
-    for name, buffer in unit.fsdp.named_buffers() if original else ():
+    if not original:
+        return
+    for name, buffer in unit.fsdp.named_buffers():
         if id(buffer) in original and clean_tensor_name(name) in recorded:
             recorded[clean_tensor_name(name)] = original[id(buffer)]
 
 
-def dtypes_on_record(fsdp: Any) -> dict[int, torch.dtype]:
+def dtypes_on_record(fsdp: FSDP) -> dict[int, torch.dtype]:
     """Map the id of each buffer in the unit to its original dtype."""
     return {
         id(buffer): fsdp._buffer_name_to_orig_dtype.get(clean_tensor_name(name), buffer.dtype)

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any
 
 from torch import nn
 from torch.distributed.checkpoint import state_dict as dcp_state_dict
 
 from ..patching.patcher import Function, Patcher
-from .part_state import outer_weights_gathered
+from .part_state import outer_weights_unsharded
 from .unit import unit_of
 
 
@@ -17,7 +16,7 @@ def install(patcher: Patcher) -> None:
     patcher.wrap(
         dcp_state_dict,
         "_load_model_state_dict",
-        _gather_before_listing,
+        _unshard_before_listing,
         takes=["model", "state_dict", "info"],
     )
     if "_is_root" in dcp_state_dict._verify_state_dict.__code__.co_names:
@@ -29,13 +28,15 @@ def install(patcher: Patcher) -> None:
         )
 
 
-def _gather_before_listing(original: Function) -> Function:
+def _unshard_before_listing(original: Function) -> Function:
     """For a full state dict, DCP lists the weights before it loads them, and would find shards."""
 
-    def _load_model_state_dict(model: nn.Module, state_dict: Any, info: Any) -> Any:
+    def _load_model_state_dict(
+        model: nn.Module, state_dict: object, info: dcp_state_dict._StateDictInfo
+    ) -> object:
         if not (info.full_state_dict and info.fsdp_modules):
             return original(model, state_dict, info)
-        with outer_weights_gathered(model, writeback=True):
+        with outer_weights_unsharded(model, writeback=True):
             return original(model, state_dict, info)
 
     return _load_model_state_dict
@@ -44,8 +45,10 @@ def _gather_before_listing(original: Function) -> Function:
 def _accept_a_part(original: Function) -> Function:
     """Older releases insist that one of the units is a root."""
 
-    def _verify_state_dict(model_state_dict: Any, optim_state_dict: Any, info: Any) -> None:
-        nested = [each for each in info.fsdp_modules[:1] if unit_of(each) and not each._is_root]
+    def _verify_state_dict(
+        model_state_dict: object, optim_state_dict: object, info: dcp_state_dict._StateDictInfo
+    ) -> None:
+        nested = [fsdp for fsdp in info.fsdp_modules[:1] if unit_of(fsdp) and not fsdp._is_root]
         with unit_of(nested[0]).nesting.acting_as_root() if nested else contextlib.nullcontext():
             original(model_state_dict, optim_state_dict, info)
 

@@ -1,4 +1,4 @@
-"""Copy a FullyShardedDataParallel instance as it was just after wrapping, with today's shard.
+"""Copy a FullyShardedDataParallel instance as it was just after wrapping, with its current shard.
 
 Wrapping again would hold the whole unit twice, and hybrid sharding would make new process groups.
 So its attributes are copied, except for what a pass or the first use adds.
@@ -7,19 +7,19 @@ So its attributes are copied, except for what a pass or the first use adds.
 from __future__ import annotations
 
 import copy
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
 from torch.distributed.fsdp import _init_utils, _unshard_param_utils
 from torch.distributed.fsdp._common_utils import HandleTrainingState, TrainingState
-from torch.distributed.fsdp._flat_param import FlatParameter
+from torch.distributed.fsdp._flat_param import FlatParameter, FlatParamHandle
 
 from ..core.registry import UNITS
 from ..core.tensors import get_data, set_data, shares_memory
 from ..core.unit import Unit
 from ..core.unit.full_params import Memo, UnitCopy
-from .handles import HOOK_STATE, Handle
+from .handles import HOOK_STATE
 
 if TYPE_CHECKING:
     from .unit import Fsdp1Unit
@@ -43,12 +43,8 @@ class Fsdp1Copy(UnitCopy):
         *("_exec_order_data", "_free_event_queue", "_unshard_event", "_zero_scalar"),
         *("_default_stream", "_unshard_stream", "_pre_unshard_stream"),
         *("_post_backward_stream", "_all_reduce_stream"),
-        *(
-            "_parent_ref",
-            "_late_root_ref",
-            "_late_root",
-            "_saved_prefix",
-        ),  # on a torch with the patch series
+        # These exist only on a torch with the patch series.
+        *("_parent_ref", "_late_root_ref", "_late_root", "_saved_prefix"),
     )
 
     def __init__(self, unit: Fsdp1Unit, memo: Memo) -> None:
@@ -59,19 +55,19 @@ class Fsdp1Copy(UnitCopy):
             shared.append(handle._device_handle)
             memo[id(handle)] = object.__new__(type(handle))
             self._put_weights_in_memo(handle)
-        memo.update((id(each), each) for each in shared if each is not None)
+        memo.update((id(value), value) for value in shared if value is not None)
 
-    def _put_weights_in_memo(self, handle: Handle) -> None:
+    def _put_weights_in_memo(self, handle: FlatParamHandle) -> None:
         memo, flat_param = self._memo, handle.flat_param
         shard = _copy_of_shard(handle)
         new = memo.setdefault(id(flat_param), FlatParameter(shard, flat_param.requires_grad))
-        set_data(new, shard)  # an optimizer that was copied first has made it already
+        set_data(new, shard)  # ``new`` is already in the memo if an optimizer was copied first
         for param in (*(flat_param._params or ()), *(flat_param._shared_params or ())):
             memo.setdefault(id(param), nn.Parameter(shard.new_empty(0), param.requires_grad))
             memo[id(param)]._fsdp_flattened = True
-        for shown in self._unit.params.on_modules():
-            if shown is not None:  # a view, whose place ``finish`` fills
-                memo.setdefault(id(shown), shard.new_empty(0))
+        for view in self._unit.params.on_modules():
+            if view is not None:  # this gets a placeholder, which ``finish`` replaces
+                memo.setdefault(id(view), shard.new_empty(0))
 
     def finish(self, number: str) -> Unit:
         old, new = self._unit.fsdp, self._memo[id(self._unit.fsdp)]
@@ -99,7 +95,7 @@ class Fsdp1Copy(UnitCopy):
         UNITS.add(unit)
         return unit
 
-    def _fill(self, old: Handle, new: Handle) -> None:
+    def _fill(self, old: FlatParamHandle, new: FlatParamHandle) -> None:
         new.__dict__.update(copy.deepcopy({**vars(old), **_NEW_HANDLE}, self._memo))
         flat_param = new.flat_param
         metadata = {
@@ -114,12 +110,12 @@ class Fsdp1Copy(UnitCopy):
             new._use_sharded_views()
             _take_assigned_values(old.flat_param, flat_param)
         elif new.uses_sharded_strategy:
-            _show_freed_views(new)
+            _set_resharded_views(new)
         else:
             new._use_unsharded_views(as_params=False)
 
 
-def _copy_of_shard(handle: Handle) -> torch.Tensor:
+def _copy_of_shard(handle: FlatParamHandle) -> torch.Tensor:
     data = get_data(handle.flat_param)
     if handle._prefetched:
         return handle.flat_param._local_shard.clone()
@@ -129,20 +125,20 @@ def _copy_of_shard(handle: Handle) -> torch.Tensor:
     return data.clone()
 
 
-def _take_assigned_values(old: Any, new: Any) -> None:
-    """After ``p.data = value``, the flat parameter gets the value only at its next gather."""
-    for assigned, param in zip(old._params, new._params):
+def _take_assigned_values(old: FlatParameter, new: FlatParameter) -> None:
+    """After ``p.data = value``, the flat parameter gets the value only at its next unshard."""
+    for assigned, param in zip(old._params, new._params):  # type: ignore[arg-type]
         data = get_data(assigned)
         if data.shape == param.shape and not shares_memory(data, old):
             get_data(param).copy_(data)
 
 
-def _show_freed_views(handle: Handle) -> None:
+def _set_resharded_views(handle: FlatParamHandle) -> None:
     """Outside a pass, the modules hold views of freed memory, which have the weights' shapes."""
     flat_param = handle.flat_param
     shard = get_data(flat_param)
-    whole = shard.new_empty(flat_param._unpadded_unsharded_size)
-    set_data(flat_param, whole)
+    unsharded = shard.new_empty(flat_param._unpadded_unsharded_size)
+    set_data(flat_param, unsharded)
     handle._use_unsharded_views(as_params=False)
     set_data(flat_param, shard)
-    whole.untyped_storage().resize_(0)
+    unsharded.untyped_storage().resize_(0)

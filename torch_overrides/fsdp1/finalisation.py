@@ -29,13 +29,17 @@ def finalise(tree: Tree[Fsdp1Unit]) -> None:
 
 
 def _choose_acting_root(reached: list[Fsdp1Unit]) -> Fsdp1Unit:
-    """Torch reads from this one unit whether to wait for reductions and offloading."""
+    """Choose the unit whose settings tell torch whether to wait for reductions and offloading."""
     syncing = [unit for unit in reached if unit.fsdp._sync_gradients] or reached
-    return ([unit for unit in syncing if unit.fsdp.cpu_offload.offload_params] or syncing)[0]
+    offloading = [unit for unit in syncing if unit.fsdp.cpu_offload.offload_params]
+    return (offloading or syncing)[0]
 
 
 def _forget_post_forward_order(unit: Fsdp1Unit) -> list[FlatParamHandle]:
-    """Torch is about to clear that list, also of handles that this backward did not reach."""
+    """Return the handles in torch's post-forward order, and drop their indices into it.
+
+    Torch is about to clear that order, including the handles that this backward did not reach.
+    """
     finished = list(unit.fsdp._exec_order_data.handles_post_forward_order)
     for handle in finished:
         handle._post_forward_index = None
@@ -71,10 +75,10 @@ def _reduce_and_note_gradients(tree: Tree[Fsdp1Unit], reached: list[Fsdp1Unit]) 
 
 
 def _run_torchs_final_callback(acting_root: Fsdp1Unit, reached: list[Fsdp1Unit]) -> None:
-    """It expects a gradient for each unit, so put right what it does to those that got none."""
+    """Torch's callback expects a gradient for each unit, so repair the units that got none."""
     gradients = _gradients_to_keep(reached)
     # Torch takes a NO_SHARD unit for idle, although its modules hold views in place of parameters
-    # if it was prefetched in vain, or prepared for a backward that gave it no gradient.
+    # if it was prefetched but not used, or prepared for a backward that gave it no gradient.
     with_views = [
         unit
         for unit in reached
@@ -107,7 +111,10 @@ def _gradients_to_keep(
 
 
 def _put_other_entries_back_to_wait(tree: Tree[Fsdp1Unit], reached: list[Fsdp1Unit]) -> None:
-    """Their backward is yet to come, but this one may have prefetched or woken their units."""
+    """Make the units below the entry units that this backward did not reach idle again.
+
+    Their backward is yet to come, but this one may have prefetched them or changed their state.
+    """
     if tree.shared:
         tree.shared.difference_update(reached)
     for entry in list(tree.awaiting):
@@ -115,13 +122,13 @@ def _put_other_entries_back_to_wait(tree: Tree[Fsdp1Unit], reached: list[Fsdp1Un
             del tree.awaiting[entry]
             continue
         for unit in entry.subtree():
-            is_awake = unit.fsdp.training_state is TrainingState.FORWARD_BACKWARD
-            if unit.fsdp._handle and (unit.fsdp._handle._prefetched or is_awake):
+            is_in_pass = unit.fsdp.training_state is TrainingState.FORWARD_BACKWARD
+            if unit.fsdp._handle and (unit.fsdp._handle._prefetched or is_in_pass):
                 unit.make_idle()
 
 
 def _reshard_unused_prefetches(tree: Tree[Fsdp1Unit], finished: list[FlatParamHandle]) -> None:
-    """Torch prefetches any finished forward's units, also if its entry is gone or adopted."""
+    """Torch prefetches any finished forward's units, even if its entry unit is gone or adopted."""
     if unused := [handle for handle in finished if handle._prefetched]:
         for unit in tree.members or ():
             if unit.fsdp._handle in unused:
@@ -144,4 +151,5 @@ def _reduce_now(unit: Fsdp1Unit) -> None:
     queued = len(free_events)
     _runtime_utils._post_backward_hook(fsdp, handle, handle.flat_param)
     if is_resharded and len(free_events) > queued:
-        free_events.pop()  # limit_all_gathers expects one for each gather, and stops limiting
+        # limit_all_gathers expects one event for each all-gather; with more, it stops limiting.
+        free_events.pop()

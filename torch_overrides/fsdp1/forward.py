@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import _runtime_utils
 from torch.distributed.fsdp._common_utils import HandleTrainingState, TrainingState
+from torch.distributed.fsdp._flat_param import FlatParamHandle
 
 from ..core.backward import hook_hidden_outputs, next_node_number
 from ..core.casting import CastOnRefusal
@@ -19,6 +20,9 @@ from . import backward
 from .handles import handles_of, needs_unshard, reshards_after_forward
 from .summon import forward_in_a_summon
 from .unit import UNIT, Fsdp1Unit
+
+if TYPE_CHECKING:
+    from torch.distributed.fsdp._exec_order_utils import _ExecOrderData
 
 
 def install(patcher: Patcher) -> None:
@@ -35,7 +39,7 @@ def install(patcher: Patcher) -> None:
     patcher.wrap(
         _runtime_utils,
         "_post_forward_reshard",
-        _keep_the_leaders_weights,
+        _keep_outermost_unit_unsharded,
         takes=["state", "handle"],
         uses=["_is_root"],
         rebind_in="torch.",
@@ -48,7 +52,7 @@ def install(patcher: Patcher) -> None:
 def _enter_anywhere(original: Function) -> Function:
     """Only a stock root casts its inputs and waits for the optimizer, so a part does neither."""
 
-    def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def forward(self: FSDP, /, *args: Any, **kwargs: Any) -> Any:
         unit, handle = self.__dict__[UNIT], self._handle
         is_summoned = self.training_state is TrainingState.SUMMON_FULL_PARAMS or (
             handle is not None and handle._training_state is HandleTrainingState.SUMMON_FULL_PARAMS
@@ -78,6 +82,7 @@ def _run(original: Function, unit: Fsdp1Unit, args: Any, kwargs: Any) -> Any:
 
 
 def _enter(original: Function, unit: Fsdp1Unit, args: Any, kwargs: Any) -> Any:
+    """Run a forward whose entry unit is ``unit``."""
     fsdp = unit.fsdp
     unit.backward.recover()
     _runtime_utils._lazy_init(fsdp, fsdp)
@@ -85,27 +90,27 @@ def _enter(original: Function, unit: Fsdp1Unit, args: Any, kwargs: Any) -> Any:
     tree, units = unit.tree, unit.subtree()
     if tree.failed_backward is not None:
         tree.warn_of_failed_backward()
-    for each in (
-        () if unit.calls.runs_inner_module else [each for each in units if each.calls.meeting_hook]
-    ):
-        each.calls.meeting_hook.remove()
-        each.calls.meeting_hook = None
+    if not unit.calls.runs_inner_module:
+        for inner in units:
+            if inner.calls.meeting_hook:
+                inner.calls.meeting_hook.remove()
+                inner.calls.meeting_hook = None
     if not unit.forward.has_been_entry and not unit.calls.runs_inner_module:
         unit.forward.has_been_entry = True
         if unit.nesting.has_always_been_root:
             _restart_forward_order(fsdp._exec_order_data)
-    for each in units:
-        if each.forward.entry_dtypes_after_backward:
-            each.forward.entry_dtypes_after_backward.clear()
+    for inner in units:
+        if inner.forward.entry_dtypes_after_backward:
+            inner.forward.entry_dtypes_after_backward.clear()
     if fsdp._use_full_prec_in_eval:
-        fsdp._needs_buffer_dtype_restore_check = True  # another entry may have upcast them
-    # A real root that runs twice is left to torch, which gathers each unit once for both.
+        fsdp._needs_buffer_dtype_restore_check = True  # another entry may have upcast the buffers
+    # A real root that runs twice is left to torch, which all-gathers each unit once for both.
     if torch.is_grad_enabled() and (
         unit.nesting.is_stand_in
         or unit.calls.runs_inner_module
-        or any(not each.nesting.has_always_been_root for each in (unit, *tree.awaiting))
+        or any(not entry.nesting.has_always_been_root for entry in (unit, *tree.awaiting))
     ):
-        tree.shared.update(each for each in units if each.backward.is_expected())
+        tree.shared.update(inner for inner in units if inner.backward.is_expected())
     _prefetch_earlier_entries_alike(unit)
     forward, backward_follows = ForwardPass(unit), torch.is_grad_enabled()
     try:
@@ -145,13 +150,15 @@ def _recompute(original: Function, unit: Fsdp1Unit, args: Any, kwargs: Any) -> A
     _runtime_utils._lazy_init(unit.fsdp, unit.fsdp)
     dtypes = unit.forward.entry_dtypes | unit.forward.entry_dtypes_after_backward
     if dtypes and tuple(tensor.dtype for tensor in tensors_in((args, kwargs))) in dtypes:
-        # Over no units: their gradients and prefetches belong to the running backward.
+        # Act as a root over no units, whose gradients and prefetches belong to this backward.
         args, kwargs = unit.forward.prepare_as_root(args, kwargs, over=[])
     forward = ForwardPass(unit, is_recomputed=True)
     if unit.fsdp._is_root:
         in_use = HandleTrainingState.BACKWARD_PRE
-        others = [each for each in unit.fsdp._all_handles if each._training_state is not in_use]
-        why = "a root's forward would drop the gradients that this backward has gathered so far"
+        others = [
+            handle for handle in unit.fsdp._all_handles if handle._training_state is not in_use
+        ]
+        why = "a root's forward would drop the gradients that this backward has computed so far"
         forward.cleanup.enter_context(temporarily(unit.fsdp, why=why, _all_handles=others))
     try:
         return original(unit.fsdp, *args, **kwargs)
@@ -159,24 +166,29 @@ def _recompute(original: Function, unit: Fsdp1Unit, args: Any, kwargs: Any) -> A
         forward.end(backward_follows=False)
 
 
-def _keep_the_leaders_weights(original: Function) -> Function:
-    """A part that runs first is a root on stock, and keeps its weights. It still keeps them."""
+def _keep_outermost_unit_unsharded(original: Function) -> Function:
+    """On stock torch, a part that runs first is a root, and so stays unsharded after its forward.
 
-    def _post_forward_reshard(state: Any, handle: Any) -> None:
-        unit = state.__dict__.get(UNIT)
+    Here it is no root, but it still stays unsharded until it is adopted.
+    """
+
+    def _post_forward_reshard(state: FSDP, handle: FlatParamHandle | None) -> None:
+        unit: Any = state.__dict__.get(UNIT)
         forward = unit and unit.tree.running_pass
-        keeps = state._is_root
+        stays_unsharded = state._is_root
         if forward is not None and not unit.nesting.has_always_been_root:
-            keeps = (
+            stays_unsharded = (
                 forward.entry is unit and not forward.is_recomputed and not unit.nesting.is_adopted
             )
         if unit is not None and unit.forward.stays_unsharded and not in_backward():
-            keeps = True
-        if keeps == state._is_root:
+            stays_unsharded = True
+        if stays_unsharded == state._is_root:
             original(state, handle)
         else:
             with temporarily(
-                state, why="torch frees after forward unless it finds a root", _is_root=keeps
+                state,
+                why="torch reshards after forward unless it finds a root",
+                _is_root=stays_unsharded,
             ):
                 original(state, handle)
         if handle and handle._offload_params and handle.flat_param.grad is None:
@@ -189,7 +201,7 @@ def _keep_the_leaders_weights(original: Function) -> Function:
 def _note_the_start(original: Function) -> Function:
     """On stock, a backward that runs before the entry's forward has returned fails an assertion."""
 
-    def _pre_forward(state: Any, handle: Any, *args: Any) -> Any:
+    def _pre_forward(state: FSDP, handle: FlatParamHandle | None, *args: Any) -> Any:
         inputs = original(state, handle, *args)
         if (unit := state.__dict__.get(UNIT)) is None:
             return inputs
@@ -203,7 +215,7 @@ def _note_the_start(original: Function) -> Function:
     return _pre_forward
 
 
-def _restart_forward_order(order: Any) -> None:
+def _restart_forward_order(order: _ExecOrderData) -> None:
     """Forward prefetch follows the first iteration, which must be the root's and not a part's."""
     for handle in order.handles_pre_forward_order:
         handle._pre_forward_order_index = None
@@ -223,11 +235,11 @@ def _drop_unused_prefetches(units: list[Fsdp1Unit]) -> None:
 
 def _finish_interrupted(forward: ForwardPass, units: list[Fsdp1Unit]) -> None:
     """End a forward that raised. See [Note: How long weights stay gathered]."""
-    frees = forward.has_freed_weights()
+    has_resharded = forward.has_freed_weights()
     for unit in reversed(units):
         fsdp = unit.fsdp
         if fsdp.training_state is TrainingState.FORWARD_BACKWARD:
-            reshards = frees and not needs_unshard(fsdp._handle)
+            reshards = has_resharded and not needs_unshard(fsdp._handle)
             reshard = _runtime_utils._post_forward_reshard if reshards else None
             output = torch.empty(0, requires_grad=True)
             _runtime_utils._post_forward(fsdp, fsdp._handle, reshard, fsdp, None, output)

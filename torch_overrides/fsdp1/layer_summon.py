@@ -25,17 +25,18 @@ def install(patcher: Patcher) -> None:
 
 
 def _summon_the_owners(original: Function) -> Function:
-    """Stock torch finds no unit in such a layer, gathers nothing, and shows its shards."""
+    """Stock torch finds no unit in such a layer, all-gathers nothing, and shows its shards."""
 
     @contextlib.contextmanager
     def _unshard_params(
         module: nn.Module, recurse: bool, *args: Any, **kwargs: Any
     ) -> Iterator[None]:
-        for watcher in WATCHERS if recurse else ():
-            watcher.refresh(list(units_in(module)), "summon_full_params of {}")
+        if recurse:
+            for watcher in WATCHERS:
+                watcher.refresh(list(units_in(module)), "summon_full_params of {}")
         with contextlib.ExitStack() as stack:
-            for owner, weights in recover_owners_outside(module):
-                if recurse or any(weight.module is module for weight in weights):
+            for owner, infos in recover_owners_outside(module):
+                if recurse or any(info.module is module for info in infos):
                     owner.full_params.meet_to_summon(
                         f"summon_full_params({UNITS.path(module)})", "calls"
                     )

@@ -14,14 +14,14 @@ def install(patcher: Patcher) -> None:
     patcher.wrap(
         _optim_utils,
         "_flatten_optim_state_dict",
-        _gather_unmanaged_state,
+        _all_gather_unmanaged_state,
         uses=["_OptimStateKey"],
         rebind_in="torch.",
     )
 
 
-def _gather_unmanaged_state(original: Function) -> Function:
-    """Such state arrives sharded too, and stock torch hands it to the optimizer as it is."""
+def _all_gather_unmanaged_state(original: Function) -> Function:
+    """Stock torch hands the optimizer the state of an unmanaged parameter while still sharded."""
 
     def _flatten_optim_state_dict(*args: Any, **kwargs: Any) -> dict[str, Any]:
         flattened = original(*args, **kwargs)

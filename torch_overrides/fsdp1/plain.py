@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch.distributed.fsdp import FullStateDictConfig, StateDictType
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp._common_utils import HandleTrainingState
 from torch.distributed.fsdp._unshard_param_utils import FLAT_PARAM
 
@@ -23,10 +24,10 @@ if TYPE_CHECKING:
 _PASSED_ON = ("named_modules", "state_dict", "load_state_dict", "apply", "_apply")
 
 
-def gather(unit: Fsdp1Unit) -> list[torch.Tensor]:
+def all_gather(unit: Fsdp1Unit) -> list[torch.Tensor]:
     if (handle := unit.fsdp._handle) is None:
         return []
-    if any(each is not None for each in handle.flat_param._param_extensions):
+    if any(extension is not None for extension in handle.flat_param._param_extensions):
         raise NotImplementedError(
             f"torch_overrides cannot make plain weights of {unit.path}, which combines "
             "FullyShardedDataParallel with tensor parallelism. Use FSDP.summon_full_params."
@@ -38,7 +39,7 @@ def gather(unit: Fsdp1Unit) -> list[torch.Tensor]:
 
 
 @contextlib.contextmanager
-def bypassing_fsdp(fsdp: Any) -> Iterator[None]:
+def bypassing_fsdp(fsdp: FSDP) -> Iterator[None]:
     inner, handle = fsdp._fsdp_wrapped_module, fsdp._handle
     with contextlib.ExitStack() as stack:
         stack.enter_context(_buffers_in_full_precision(fsdp))
@@ -56,7 +57,7 @@ def bypassing_fsdp(fsdp: Any) -> Iterator[None]:
             stack.enter_context(
                 temporarily(
                     handle,
-                    why="neither torch's own summon nor another unit's prefetch may gather it",
+                    why="neither torch's own summon nor another unit's prefetch may unshard it",
                     _training_state=HandleTrainingState.SUMMON_FULL_PARAMS,
                     _prefetched=handle._prefetched,
                     **dict.fromkeys(("pre_unshard", "unshard", "post_unshard"), do_nothing),
@@ -69,14 +70,14 @@ def bypassing_fsdp(fsdp: Any) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _buffers_in_full_precision(fsdp: Any) -> Iterator[None]:
-    low = fsdp.mixed_precision.buffer_dtype
-    original = dtypes_on_record(fsdp) if low is not None else {}
+def _buffers_in_full_precision(fsdp: FSDP) -> Iterator[None]:
+    low_precision = fsdp.mixed_precision.buffer_dtype
+    original = dtypes_on_record(fsdp) if low_precision is not None else {}
     cast = [
         buffer
         for module in UNITS.plain(fsdp)
         for buffer in module._buffers.values()
-        if buffer is not None and buffer.dtype == low and id(buffer) in original
+        if buffer is not None and buffer.dtype == low_precision and id(buffer) in original
     ]
     for buffer in cast:
         set_data(buffer, buffer.to(original[id(buffer)]))
@@ -84,4 +85,4 @@ def _buffers_in_full_precision(fsdp: Any) -> Iterator[None]:
         yield
     finally:
         for buffer in cast:
-            set_data(buffer, buffer.to(low))
+            set_data(buffer, buffer.to(low_precision))

@@ -1,32 +1,33 @@
-"""Have FSDP1's gathers and reductions compare the ranks first."""
+"""Have FSDP1's all-gathers and reductions compare the ranks first."""
 
 from __future__ import annotations
 
 import sys
 import traceback
-from typing import Any
 
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import _runtime_utils
 from torch.distributed.fsdp._common_utils import HandleTrainingState
+from torch.distributed.fsdp._flat_param import FlatParamHandle
 
 from ..core import rank_check
 from ..core.registry import UNITS
 from ..core.tensors import in_backward
 from ..patching.patcher import Function, Patcher
-from .unit import unit_of
+from .unit import Fsdp1Unit, unit_of
 from .unshard import BEFORE_UNSHARD
 
 
 def install(patcher: Patcher) -> None:
     takes = ["state", "handle"]
-    BEFORE_UNSHARD.append(_check_gather)
+    BEFORE_UNSHARD.append(_check_all_gather)
     patcher.on_revert(BEFORE_UNSHARD.clear)
     for name in ("_reduce_grad", "_reduce_grad_no_shard"):
         patcher.wrap(_runtime_utils, name, _check_reduction, takes=takes)
 
 
-def _check_gather(state: Any, handle: Any) -> None:
-    """Ranks that gather different units hang, or mix their weights if the sizes are equal."""
+def _check_all_gather(state: FSDP, handle: FlatParamHandle | None) -> None:
+    """Ranks that all-gather different units hang, or mix their weights if the sizes are equal."""
     if handle and handle.needs_unshard() and (unit := _owner(state, handle)):
         try:
             rank_check.compare(unit, f"gathering {{}} {_purpose(handle)}", [handle.process_group])
@@ -37,13 +38,13 @@ def _check_gather(state: Any, handle: Any) -> None:
             raise
 
 
-def _owner(state: Any, handle: Any) -> Any:
+def _owner(state: FSDP, handle: FlatParamHandle) -> Fsdp1Unit | None:
     if state._handle is handle:
         return unit_of(state)
     return next(iter(UNITS.parents(handle._fully_sharded_module)), None)  # it is being prefetched
 
 
-def _purpose(handle: Any) -> str:
+def _purpose(handle: FlatParamHandle) -> str:
     if handle._training_state is not HandleTrainingState.SUMMON_FULL_PARAMS:
         return "for a backward" if in_backward() else "for a forward"
     callers = {frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe())}
@@ -54,7 +55,7 @@ def _purpose(handle: Any) -> str:
 def _check_reduction(original: Function) -> Function:
     """A rank that skips its backward leaves the others waiting here."""
 
-    def reduce(state: Any, handle: Any) -> None:
+    def reduce(state: FSDP, handle: FlatParamHandle) -> None:
         if unit := unit_of(state):
             rank_check.compare(
                 unit, "reducing the gradients of {}", unit.params.data_parallel()[0].process_groups

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import _runtime_utils, _traversal_utils, _unshard_param_utils
 from torch.distributed.fsdp._common_utils import TrainingState
+from torch.distributed.fsdp._flat_param import FlatParamHandle
 
 from ..core.registry import UNITS
 from ..core.tensors import in_backward
@@ -58,7 +59,7 @@ def install(patcher: Patcher) -> None:
 def _initialise_by_structure(original: Function) -> Function:
     """Stock torch initialises once, and never again after a failure or a change to the model."""
 
-    def _lazy_init(state: Any, root_module: nn.Module) -> Any:
+    def _lazy_init(state: FSDP, root_module: nn.Module) -> object:
         unit = state.__dict__.get(UNIT)
         if unit is None:
             return original(state, root_module)
@@ -82,12 +83,14 @@ def _initialise_by_structure(original: Function) -> Function:
 
 @contextlib.contextmanager
 def adopting_inner_units(top: Fsdp1Unit, units: list[Fsdp1Unit]) -> Iterator[None]:
-    """Surround torch's sharing of state, which asserts that no inner unit has been touched.
+    """Let ``top`` adopt ``units`` while torch shares its state with them.
 
-    This is not done in ``_lazy_init``, because other libraries hold the original of that.
+    Torch asserts at that point that no inner unit has been initialised. This is not done in our
+    wrapper of ``_lazy_init``, because other libraries hold a reference to the original function.
     """
     fsdp, handles = top.fsdp, handles_of(units)
-    if len(fsdp._exec_order_data.all_handles) != len(handles):  # its init() appends
+    # The execution order's init() appends to its handles, so a second call needs a new one.
+    if len(fsdp._exec_order_data.all_handles) != len(handles):
         _renew_exec_order(fsdp)
         fsdp._exec_order_data.init(fsdp, fsdp, fsdp.process_group)
     forget_order(handles)
@@ -106,11 +109,12 @@ def adopting_inner_units(top: Fsdp1Unit, units: list[Fsdp1Unit]) -> Iterator[Non
 
 
 def _keep_storage(original: Function) -> Function:
-    """On adoption, stock torch would take a unit's gathered weights for its shard."""
+    """On adoption, stock torch would take a unit's unsharded parameters for its shard."""
 
-    def init_flat_param_attributes(self: Any) -> None:
+    def init_flat_param_attributes(self: FlatParamHandle) -> None:
         if not storage_is_current(self):
-            # The buffers outlive whatever touched the unit first, so they follow the parameter.
+            # The buffers outlive the call that first uses the unit, so they take their inference
+            # mode from the parameter and not from that call.
             with torch.inference_mode(self.flat_param.is_inference()):
                 original(self)
                 if self._offload_params:  # the shard is now a pinned copy, which edits must reach
@@ -122,7 +126,7 @@ def _keep_storage(original: Function) -> Function:
 def _summon_parts_too(original: Function) -> Function:
     """torch 2.2 summons only from roots, so it would silently skip a nested part."""
 
-    def outermost_states_with_modules(module: nn.Module) -> tuple[list[Any], list[nn.Module]]:
+    def outermost_states_with_modules(module: nn.Module) -> tuple[list[nn.Module], list[nn.Module]]:
         tops = UNITS.outermost(module)
         return (tops, tops) if tops else original(module)
 
@@ -154,18 +158,19 @@ def _catch_up(unit: Fsdp1Unit) -> None:
     unit.nesting.update_torchs_lists()
     for handle in handles_of(unit.subtree()):
         is_outdated = hasattr(handle.flat_param, "_local_shard") and not storage_is_current(handle)
-        # One that is parked on another device is renewed when it moves back.
+        # A flat parameter that the user has moved to another device is renewed when it moves back.
         if is_outdated and (handle._offload_params or handle.flat_param.device == handle.device):
             handle.init_flat_param_attributes()
-    if not any(each.forward.has_been_entry for each in (unit, *unit.ancestors())):
-        # As a first forward would, had no earlier touch cast them before a conversion.
+    if not any(outer.forward.has_been_entry for outer in (unit, *unit.ancestors())):
+        # Cast the buffers, as a first forward would. An earlier use has initialised the unit, and a
+        # conversion since then may have undone that cast.
         with unit.nesting.acting_as_root():
             buffers, dtypes = _runtime_utils._get_buffers_and_dtypes_for_computation(fsdp, fsdp)
         _runtime_utils._cast_buffers_to_dtype_and_device(buffers, dtypes, fsdp.compute_device)
     unit.nesting.checked_at = UNITS.epoch
 
 
-def _renew_exec_order(fsdp: Any) -> None:
+def _renew_exec_order(fsdp: FSDP) -> None:
     old = fsdp._exec_order_data
     fsdp._exec_order_data = type(old)(
         fsdp._debug_level, old._backward_prefetch_limit, old._forward_prefetch_limit
@@ -178,24 +183,26 @@ def _mark_uninitialised(top: Fsdp1Unit) -> None:
 
 
 def _take_over(unit: Fsdp1Unit) -> None:
-    """Describe a tree that stock torch initialised, perhaps only halfway, before we applied."""
+    """Record a tree that stock torch initialised, perhaps only halfway, before we applied."""
     if not unit.fsdp._is_root:
         return
     states, order = unit.fsdp.__dict__.get("_all_fsdp_states"), unit.fsdp._exec_order_data
-    if states is None or any(each._exec_order_data is not order for each in states):
+    if states is None or any(state._exec_order_data is not order for state in states):
         unit.nesting.set_is_root(is_initialised=False)
         return
     units = list(map(unit_of, states))
     Tree.adopting(units)
-    for member in units[1:]:
-        member.nesting.mark_initialised(is_nested=True, is_adopted=True)
+    for inner in units[1:]:
+        inner.nesting.mark_initialised(is_nested=True, is_adopted=True)
     unit.forward.has_been_entry = bool(order.handles_pre_forward_order)
 
 
 def _hand_back() -> None:
-    """Leave no initialised part without a root: stock torch would train it to wrong values."""
+    """On revert, reset initialised parts with no root, which stock torch would train wrongly."""
     for unit in UNITS.all(Fsdp1Unit):
-        if unit.fsdp._is_root is False and not any(up.fsdp._is_root for up in unit.ancestors()):
+        if unit.fsdp._is_root is False and not any(
+            outer.fsdp._is_root for outer in unit.ancestors()
+        ):
             unit.nesting.set_is_root(is_initialised=False)
             _renew_exec_order(unit.fsdp)
             forget_order(handles_of([unit]))

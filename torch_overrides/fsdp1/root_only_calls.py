@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import _runtime_utils
 
@@ -16,7 +17,7 @@ from ..patching.patcher import Function, Patcher
 from .unit import Fsdp1Unit, unit_of
 
 Claim = Callable[[Fsdp1Unit], bool]
-"""Whether an enclosing unit has come to be the one that makes a call."""
+"""Tells whether an enclosing unit has taken over a root-only call from the units below it."""
 
 
 def install(patcher: Patcher) -> None:
@@ -41,7 +42,9 @@ def _is_claimed(unit: Fsdp1Unit, claims: Claim) -> bool:
     return any(claims(outer) and not outer.nesting.is_stand_in for outer in unit.ancestors())
 
 
-def _rights(fsdp: Any, claims: Claim) -> contextlib.AbstractContextManager[None]:
+def _acting_as_root_unless_claimed(
+    fsdp: FSDP, claims: Claim
+) -> contextlib.AbstractContextManager[None]:
     _runtime_utils._lazy_init(fsdp, fsdp)
     if not fsdp._is_root and _is_claimed(unit_of(fsdp), claims):
         _let_go_of_dropped_ancestors(unit_of(fsdp))
@@ -52,21 +55,27 @@ def _rights(fsdp: Any, claims: Claim) -> contextlib.AbstractContextManager[None]
 
 
 def _let_go_of_dropped_ancestors(unit: Fsdp1Unit) -> None:
-    """A dropped root lives on in cycles and anchors, and ranks must agree on whether it is gone."""
-    anchors = [(outer.calls.unit_ref, weakref.ref(outer)) for outer in unit.ancestors()]
-    for anchor, _ in anchors:
-        anchor.unit = None
+    """Collect any enclosing unit that the user has dropped, so that ranks agree that it is gone.
+
+    Such a unit lives on in reference cycles, and through the ``UnitRef`` that its modules hold.
+    """
+    refs = [(outer.calls.unit_ref, weakref.ref(outer)) for outer in unit.ancestors()]
+    for unit_ref, _ in refs:
+        unit_ref.unit = None
     gc.collect()
-    for anchor, outer in anchors:
-        anchor.unit = outer()
+    for unit_ref, weak_unit in refs:
+        unit_ref.unit = weak_unit()
 
 
 def _allow_until(claims: Claim) -> Callable[[Function], Function]:
-    """On stock, a part that is touched first is a root and may make this call. It still may."""
+    """On stock torch, a part that is used first is a root, and so may make a root-only call.
+
+    Here it is no root, but may still make the call until an enclosing unit ``claims`` it.
+    """
 
     def make_wrapper(original: Function) -> Function:
-        def root_only_call(self: Any, *args: Any, **kwargs: Any) -> Any:
-            with _rights(self, claims):
+        def root_only_call(self: FSDP, *args: Any, **kwargs: Any) -> Any:
+            with _acting_as_root_unless_claimed(self, claims):
                 return original(self, *args, **kwargs)
 
         return root_only_call
@@ -75,12 +84,12 @@ def _allow_until(claims: Claim) -> Callable[[Function], Function]:
 
 
 def _allow_no_sync(original: Function) -> Function:
-    """As ``_allow_until``, but the part acts as a root only while the context is entered."""
+    """Torch refuses ``no_sync`` on a part. Let the part act as a root just to enter the context."""
 
     @contextlib.contextmanager
-    def no_sync(self: Any) -> Iterator[None]:
+    def no_sync(self: FSDP) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            with _rights(self, _has_run):
+            with _acting_as_root_unless_claimed(self, _has_run):
                 stack.enter_context(original(self))
             yield
 
@@ -90,20 +99,20 @@ def _allow_no_sync(original: Function) -> Function:
 def _list_a_parts_roots(original: Function) -> Function:
     """On stock, this call makes roots of a part's outermost units, and programs clip over them."""
 
-    def fsdp_modules(module: Any, root_only: bool = False) -> list[Any]:
+    def fsdp_modules(module: nn.Module, root_only: bool = False) -> list[FSDP]:
         roots = original(module, root_only)
         tops = map(unit_of, UNITS.outermost(module) if root_only else ())
         unclaimed = [unit.fsdp for unit in tops if unit and not _is_claimed(unit, _has_run)]
         listed = set(map(id, (*roots, *unclaimed)))
-        return [each for each in original(module) if id(each) in listed] if unclaimed else roots
+        return [fsdp for fsdp in original(module) if id(fsdp) in listed] if unclaimed else roots
 
     return fsdp_modules
 
 
 def _remember_the_answer(original: Function) -> Function:
-    """On stock, this call makes a root, after which its inner units refuse a hook."""
+    """On stock, this call makes a root, after which its inner units refuse a communication hook."""
 
-    def check_is_root(self: Any) -> bool:
+    def check_is_root(self: FSDP) -> bool:
         is_root, unit = original(self), unit_of(self)
         unit.nesting.was_named_root |= is_root and not unit.nesting.is_nested
         return is_root

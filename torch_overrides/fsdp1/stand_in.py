@@ -19,7 +19,7 @@ from ..core.unit.nesting import StandIn, StandInModule
 
 
 class _Root(FSDP):
-    # What a torch with the patch series reads before refusing a unit's root-only calls.
+    # A torch with the patch series reads this attribute before it refuses a root-only call.
     _ran_forward = property(lambda self: False, lambda self, value: None)
 
     def named_buffers(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, torch.Tensor]]:
@@ -42,7 +42,8 @@ class Fsdp1StandIn(StandIn):
         self.unit = cast("Unit", UNITS.of(self._fsdp))
         self.unit.nesting.is_stand_in, self.unit.module.model = True, model
         UNITS.add(self.unit)
-        # A torch with the patches of 0.1 keeps links of its own, made when the holder was empty.
+        # A torch with the patches of 0.1 keeps its own links to nested units. It made them before
+        # the stand-in's module had ``model``, so they must be made again.
         if link_nested_states := getattr(_runtime_utils, "_link_nested_states", None):
             link_nested_states(self._fsdp, self._fsdp)
 
@@ -51,7 +52,7 @@ class Fsdp1StandIn(StandIn):
 
         def show_tensors(_: list[Any]) -> list[torch.Tensor]:
             outputs.append(forward())
-            return tensors_in(outputs)  # FSDP1 would hand back a rebuilt copy of the output itself
+            return tensors_in(outputs)  # given the output itself, FSDP1 would rebuild it
 
         self.unit.calls.run_as_forward(show_tensors, [])
         return outputs[0]

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
+from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import _unshard_param_utils
 from torch.distributed.fsdp._common_utils import TrainingState
@@ -45,10 +47,10 @@ def install(patcher: Patcher) -> None:
     _add(*(fsdp for fsdp in existing_instances(FSDP) if "_state_dict_type" in vars(fsdp)))
 
 
-def _add(*instances: Any) -> None:
+def _add(*instances: FSDP) -> None:
     for fsdp in instances:
         keep_wrappers_out_of_graphs()
-        buffers = (each for module in fsdp._ignored_modules for each in module.buffers())
+        buffers = (buffer for module in fsdp._ignored_modules for buffer in module.buffers())
         UNITS.ignored[fsdp] = [*fsdp._ignored_params, *buffers]
     UNITS.add(*map(Fsdp1Unit, instances))
 
@@ -71,13 +73,17 @@ def _record_unit(original: Function) -> Function:
 
 
 def _record_originals(original: Function) -> Function:
-    """A module outside the unit that is tied to one of these keeps an untied copy, unnoticed."""
+    """A module outside the unit that is tied to one of ``params`` is silently left untied."""
 
     def __init__(
-        self: Any, params: Any, fully_sharded_module: Any, *args: Any, **kwargs: Any
+        self: FlatParamHandle,
+        params: Sequence[torch.Tensor],
+        fully_sharded_module: nn.Module,
+        *args: Any,
+        **kwargs: Any,
     ) -> None:
         originals.record(UNITS.plain(fully_sharded_module), params)
-        self._overrides_hooks = list(map(originals.gradient_hook_tables, params))
+        self._overrides_hooks = list(map(originals.gradient_hook_tables, params))  # type: ignore[attr-defined]
         original(self, params, fully_sharded_module, *args, **kwargs)
 
     return __init__
@@ -86,7 +92,7 @@ def _record_originals(original: Function) -> Function:
 def _notice_conversion(original: Function) -> Function:
     """.to(), .double() and the like replace the shard, and stock torch goes on with the old one."""
 
-    def _apply(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def _apply(self: FSDP, *args: Any, **kwargs: Any) -> Any:
         UNITS.epoch += 1
         if self._handle is not None and self.training_state is TrainingState.IDLE:
             # Or torch would hand the last step's gradient back to parameters that were zeroed.
@@ -97,13 +103,13 @@ def _notice_conversion(original: Function) -> Function:
 
 
 def _announce_summon(original: Function) -> Function:
-    """A stock summon or state dict reads a copy that a forward kept, even if the shard is newer."""
+    """A stock summon or state dict reads a kept unit's parameters, even if the shard is newer."""
 
     @contextlib.contextmanager
     def _unshard_fsdp_state_params(
-        module: Any, state: Any, writeback: bool, *args: Any, **kwargs: Any
+        module: nn.Module, state: FSDP, writeback: bool, *args: Any, **kwargs: Any
     ) -> Iterator[None]:
-        unit = state.__dict__.get(UNIT)
+        unit: Any = state.__dict__.get(UNIT)
         is_first = unit is not None and unit.is_idle() and not unit.unsharded.is_on_request
         with contextlib.ExitStack() as stack:
             if is_first:
@@ -111,7 +117,7 @@ def _announce_summon(original: Function) -> Function:
                     stack.callback(resume_watching, [unit])
                 pause_watching([unit], refresh_for="a summon of {}")
                 if unit.unsharded.watch is not None:
-                    unit.unsharded.watch.end()  # what is edited inside, torch writes back
+                    unit.unsharded.watch.end()  # torch itself writes back edits made in a summon
                 stack.enter_context(
                     temporarily(unit.unsharded, why="it is summoned", is_on_request=True)
                 )

@@ -17,7 +17,7 @@ from .unit import unit_of
 
 
 def install(patcher: Patcher) -> None:
-    # Otherwise the wrapper in forward.py calls ``forward_in_a_summon``.
+    # With fsdp1_entry active, the wrapper in forward.py calls ``forward_in_a_summon`` itself.
     if not ACTIVATION.is_active("fsdp1_entry"):
         patcher.wrap(FSDP, "forward", _stay_summoned)
 
@@ -25,7 +25,7 @@ def install(patcher: Patcher) -> None:
 def _stay_summoned(original: Function) -> Function:
     """For a torch with the patches of 0.1, whose ``forward`` we do not wrap otherwise."""
 
-    def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def forward(self: FSDP, /, *args: Any, **kwargs: Any) -> Any:
         call = functools.partial(original, self, *args, **kwargs)
         is_summoned = unit_of(self).full_params.are_summoned()
         return forward_in_a_summon(self, call) if is_summoned else call()
@@ -33,16 +33,17 @@ def _stay_summoned(original: Function) -> Function:
     return forward
 
 
-def forward_in_a_summon(fsdp: Any, forward: Callable[[], Any]) -> Any:
-    """Stock torch reshards after the forward, then writes the shard back as if it were whole."""
+def forward_in_a_summon(fsdp: FSDP, forward: Callable[[], Any]) -> Any:
+    """Stock torch reshards after the forward, then writes the shard back as if it were full."""
     if torch.is_grad_enabled() or not ACTIVATION.is_active("fsdp1_summon"):
         return forward()
     state, handle = fsdp.training_state, fsdp._handle
-    _runtime_utils._lazy_init(fsdp, fsdp)  # a layer's summon has not, and it needs the handle
+    # A layer's summon has not initialised the unit. That needs the handle, which is hidden below.
+    _runtime_utils._lazy_init(fsdp, fsdp)
     try:
         if handle and handle._uses_param_mixed_precision:
             return _in_low_precision(fsdp, forward)
-        with temporarily(fsdp, why="with no handle, torch neither gathers nor frees", _handle=None):
+        with temporarily(fsdp, why="with no handle, torch skips unshard and reshard", _handle=None):
             return forward()
     finally:
         fsdp.training_state = state
@@ -53,15 +54,16 @@ def _in_low_precision(fsdp: Any, forward: Callable[[], Any]) -> Any:
     handle._training_state = HandleTrainingState.IDLE  # or torch would leave the inputs uncast
     summoned = getattr(handle.flat_param, "_full_prec_full_param_padded", None)
     if summoned is not None and summoned.untyped_storage().size() > 0 and handle.needs_unshard():
-        # Cast here: a gather would be a collective, and would miss edits made in the summon.
+        # Cast here: an all-gather would be a collective, and would miss edits made in the summon.
         handle._alloc_padded_unsharded_flat_param().copy_(summoned)
     try:
         return forward()
     finally:
-        # The full-precision copy is still allocated, so this does not communicate.
+        # The full-precision unsharded parameter is still allocated, so this does not communicate.
         handle._training_state = HandleTrainingState.SUMMON_FULL_PARAMS
         stream = fsdp._device_handle.current_stream()
-        if handle.uses_sharded_strategy:  # this frees the cast, which may be another stream's
+        if handle.uses_sharded_strategy:
+            # ``_unshard`` frees the low-precision parameter, which may be another stream's memory.
             _runtime_utils._no_dispatch_record_stream(handle.flat_param._full_param_padded, stream)
         _runtime_utils._unshard(fsdp, handle, stream, stream)
         handle._use_unsharded_views(as_params=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import _runtime_utils, _traversal_utils
 from torch.distributed.fsdp._common_utils import HandleTrainingState, TrainingState
 
@@ -34,9 +35,12 @@ class Fsdp1Unit(RegisteredUnit):
     full_params: Fsdp1FullParams
     gradients: Fsdp1Gradients
 
-    def __init__(self, fsdp: Any) -> None:
+    def __init__(self, fsdp: FSDP) -> None:
         super().__init__((fsdp,))
-        self.fsdp, fsdp.__dict__[UNIT] = fsdp, self
+        self.fsdp: Any = fsdp
+        """The FullyShardedDataParallel instance. It is untyped because torch declares ``_handle``
+        and its like as optional, also where they cannot be None."""
+        fsdp.__dict__[UNIT] = self
         self.nesting = Fsdp1Nesting(self)
         self.forward = Fsdp1Forward(self)
         self.backward = Fsdp1Backward(self)
@@ -48,7 +52,7 @@ class Fsdp1Unit(RegisteredUnit):
         self._subtree: tuple[int, list[Fsdp1Unit]] = (-1, [])
 
     @property
-    def module(self) -> Any:
+    def module(self) -> nn.Module:
         return self.fsdp._modules["_fsdp_wrapped_module"]
 
     def subtree(self) -> list[Fsdp1Unit]:
@@ -56,19 +60,22 @@ class Fsdp1Unit(RegisteredUnit):
             below = map(unit_of, _traversal_utils._get_fsdp_states(self.fsdp))
             self._subtree = (
                 UNITS.epoch,
-                [each for each in below if each and self.nesting.takes_in(each)],
+                [unit for unit in below if unit and self.nesting.takes_in(unit)],
             )
         return self._subtree[1]
 
     def forget_subtree(self) -> None:
-        """Call after initialising, which changes the units that this one takes in."""
+        """Call after initialising, which changes the units that count as this one's subtree."""
         self._subtree, self.nesting.listed_at = (-1, []), -1
 
     def is_idle(self) -> bool:
         return self.fsdp.training_state is TrainingState.IDLE
 
     def make_idle(self, free: bool = True) -> None:
-        """Point the unit's parameters at its shard. Never communicates."""
+        """Reset torch's training state and point the parameters at the shard. Never communicates.
+
+        ``free`` says whether to free the unsharded flat parameter's memory as well.
+        """
         self.fsdp.training_state = TrainingState.IDLE
         if (handle := self.fsdp._handle) is not None:
             handle._training_state = HandleTrainingState.IDLE
@@ -80,6 +87,9 @@ def units_in(module: nn.Module) -> list[Fsdp1Unit]:
     return [unit for unit in UNITS.within(module) if isinstance(unit, Fsdp1Unit)]
 
 
-def unit_of(fsdp: Any) -> Any:
-    """Return None for the states of the composable FSDP1 that torch 2.5 and earlier have."""
+def unit_of(fsdp: object) -> Any:
+    """Return the ``Fsdp1Unit`` of a FullyShardedDataParallel instance.
+
+    Return None for a state of the composable FSDP1 that torch 2.5 and earlier have.
+    """
     return fsdp.__dict__.get(UNIT)

@@ -8,16 +8,9 @@ import torch
 from torch.distributed.fsdp import _runtime_utils
 from torch.distributed.fsdp._common_utils import HandleTrainingState, TrainingState
 
-from ...core.tensors import (
-    in_backward,
-)
+from ...core.tensors import in_backward
 from ...core.unit.backward import Backward
-from ..handles import (
-    HOOK_STATE,
-    handles_of,
-    is_unsharded,
-    reshards_after_forward,
-)
+from ..handles import HOOK_STATE, handles_of, is_unsharded, reshards_after_forward
 
 if TYPE_CHECKING:
     from . import Fsdp1Unit
@@ -28,7 +21,7 @@ class Fsdp1Backward(Backward):
         super().__init__()
         self._unit, self._fsdp = unit, unit.fsdp
         self.reduces_at_the_end = False
-        """Whether ``keep_unsharded`` has taken away the hook that would reduce."""
+        """Whether ``keep_unsharded`` has removed the post-backward hook, which would reduce."""
         self.has_hook_on_a_leaf = False
         """Whether the unit is frozen, and its post-backward hook is on an input that is a leaf."""
 
@@ -59,9 +52,9 @@ class Fsdp1Backward(Backward):
 
     @torch.enable_grad()
     def reopen(self) -> None:
-        """Prepare a unit again that the backward of another forward has already closed."""
+        """Set up the unit's backward again, after the backward of another forward has ended it."""
         fsdp, handle = self._fsdp, self._fsdp._handle
-        # Gather as a forward does, which rebuilds the parameter views that were dropped.
+        # Unshard as a forward does, which rebuilds the parameter views that were dropped.
         handle._training_state = HandleTrainingState.FORWARD
         self.cancel()
         _runtime_utils._unshard(fsdp, handle, fsdp._unshard_stream, fsdp._pre_unshard_stream)
@@ -72,13 +65,14 @@ class Fsdp1Backward(Backward):
 
     def return_to_forward(self, backward_follows: bool) -> None:
         for handle in handles_of([self._unit]):
-            # Stock torch keeps the weights for that backward too.
+            # If a backward follows, stock torch leaves the unit unsharded for it too.
             self._unit.make_idle(free=not backward_follows and reshards_after_forward(handle))
-            handle._ran_pre_backward_hook, handle._needs_pre_backward_unshard = False, True
+            handle._ran_pre_backward_hook = False  # type: ignore[attr-defined]
+            handle._needs_pre_backward_unshard = True
             if "_saved_grad_shard" in handle.flat_param.__dict__ and handle.flat_param.grad is None:
                 handle.flat_param.grad = handle.flat_param.__dict__.pop("_saved_grad_shard")
         finished = self._fsdp._exec_order_data.handles_post_forward_order
-        if prefetched := [each for each in finished if each._prefetched]:
+        if prefetched := [handle for handle in finished if handle._prefetched]:
             for unit in self._unit.tree.members or ():
                 if unit.fsdp._handle in prefetched and unit.is_idle():
                     unit.make_idle(free=reshards_after_forward(unit.fsdp._handle))
@@ -95,7 +89,7 @@ class Fsdp1Backward(Backward):
             unit.backward.reduces_at_the_end = False
             for flat_param in (handle.flat_param for handle in handles_of([unit])):
                 flat_param.__dict__.pop("_saved_grad_shard", None)
-                flat_param._post_backward_called = False
+                flat_param._post_backward_called = False  # type: ignore[attr-defined]
                 for param in (flat_param, *unit.params.sharded()):
                     param.grad = None
         tree.in_backward = {}

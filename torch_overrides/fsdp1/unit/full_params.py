@@ -17,11 +17,7 @@ from ...patching.patcher import temporarily
 from .. import plain
 from ..assignment import keeping_assignments
 from ..deepcopy import Fsdp1Copy
-from ..handles import (
-    handles_of,
-    needs_unshard,
-    storage_is_current,
-)
+from ..handles import handles_of, needs_unshard, storage_is_current
 
 if TYPE_CHECKING:
     from . import Fsdp1Unit
@@ -40,6 +36,7 @@ class Fsdp1FullParams(FullParams):
         )
 
     def meet_to_summon(self, caller: str, override: str) -> None:
+        """Meet the other ranks if a summon of this unit is going to all-gather."""
         handle = self._fsdp._handle
         # Under mixed precision a summon needs the full-precision weights, which are never kept.
         if needs_unshard(handle) or (
@@ -60,7 +57,7 @@ class Fsdp1FullParams(FullParams):
         offload_to_cpu: bool = False,
         with_grads: bool = False,
     ) -> contextlib.AbstractContextManager[None]:
-        """Summon this unit's own weights. Initialising it would reach every unit below it."""
+        """Summon the unit's own weights without initialising it, which would affect inner units."""
         if not storage_is_current(self._fsdp._handle):
             self._fsdp._handle.init_flat_param_attributes()
         return _unshard_param_utils._unshard_fsdp_state_params(
@@ -74,7 +71,7 @@ class Fsdp1FullParams(FullParams):
             yield
 
     def all_gather(self) -> list[torch.Tensor]:
-        return plain.gather(self._unit)
+        return plain.all_gather(self._unit)
 
     def bypassing_fsdp(self) -> contextlib.AbstractContextManager[None]:
         return plain.bypassing_fsdp(self._fsdp)

@@ -7,9 +7,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from ...core.unit.gradients import Gradients, LocalGradient, NotReduced
-from ..handles import (
-    leaves_out_a_rank,
-)
+from ..handles import leaves_out_a_rank
 
 if TYPE_CHECKING:
     from . import Fsdp1Unit
@@ -26,7 +24,7 @@ class Fsdp1Gradients(Gradients):
 
     def may_be_on_other_ranks(self) -> bool:
         handle = self._fsdp._handle
-        # A rank whose trainable pieces are all empty cannot tell whether there are gradients.
+        # A rank whose trainable local shards are all empty cannot tell whether there are gradients.
         return handle._use_orig_params and (
             handle.flat_param.grad is not None or leaves_out_a_rank(handle)
         )
@@ -34,21 +32,21 @@ class Fsdp1Gradients(Gradients):
     def local_shards(self, positions: list[int]) -> Iterator[LocalGradient]:
         handle = self._fsdp._handle
         flat_param = handle.flat_param
-        groups = (self._fsdp.process_group,) if handle.uses_sharded_strategy else None
+        process_groups = (self._fsdp.process_group,) if handle.uses_sharded_strategy else None
         handle._reset_flat_param_grad_info_if_needed()
         flat_grad = flat_param.grad
         if flat_grad is not None and flat_grad.shape != flat_param.shape:
             raise NotReduced
         if not handle._use_orig_params and len(positions) == len(self._unit.params.weights):
-            yield LocalGradient(flat_param, flat_grad, groups)  # its padding is zero
+            yield LocalGradient(flat_param, flat_grad, process_groups)  # its padding is zero
             return
-        for at in positions:
-            info, gradient = flat_param._shard_param_infos[at], None
+        for position in positions:
+            info, gradient = flat_param._shard_param_infos[position], None
             if handle._use_orig_params:
-                gradient = flat_param._params[at].grad
+                gradient = flat_param._params[position].grad
             elif flat_grad is not None and info.in_shard:
                 gradient = flat_grad.narrow(0, info.offset_in_shard, info.numel_in_shard)
-            yield LocalGradient(flat_param, gradient, groups)
+            yield LocalGradient(flat_param, gradient, process_groups)
 
     def are_unreduced(self) -> bool:
         return False  # FSDP1 raises for a backward that it has not prepared

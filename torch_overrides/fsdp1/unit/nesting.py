@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
@@ -10,9 +11,7 @@ from torch.distributed.fsdp import _runtime_utils
 from ...core.registry import UNITS
 from ...core.unit.nesting import Nesting, StandIn
 from ...patching.patcher import temporarily
-from ..handles import (
-    handles_of,
-)
+from ..handles import handles_of
 from ..stand_in import Fsdp1StandIn
 
 if TYPE_CHECKING:
@@ -26,7 +25,7 @@ class Fsdp1Nesting(Nesting):
         self.was_named_root = False
         """Whether ``check_is_root()`` has returned True."""
         self.checked_at = self.listed_at = -1
-        """The registry's epoch at the last check of the storage, and update of torch's lists."""
+        """The registry's epochs when the storage was last checked, and torch's lists updated."""
 
     def set_is_root(self, is_initialised: bool = True) -> None:
         self._fsdp._is_root = not self.is_nested if is_initialised else None
@@ -35,11 +34,14 @@ class Fsdp1Nesting(Nesting):
         """Torch lists the units below a root once, and modules may have been replaced since."""
         if self.listed_at != UNITS.epoch:
             units, self.listed_at = self._unit.subtree(), UNITS.epoch
-            self._fsdp._all_fsdp_states = [each.fsdp for each in units]
+            self._fsdp._all_fsdp_states = [unit.fsdp for unit in units]
             self._fsdp._all_handles = handles_of(units)
 
     def takes_in(self, inner: Fsdp1Unit) -> bool:
-        """Whether ``inner`` was in place when this unit initialised, or it has yet to."""
+        """Return whether ``inner``, a unit in this one's modules, counts as in its subtree.
+
+        It does unless it was attached after this unit initialised.
+        """
         members = self._unit.tree.members
         return (
             inner is self._unit
@@ -48,7 +50,9 @@ class Fsdp1Nesting(Nesting):
             or inner in members
         )
 
-    def acting_as_root(self, over: list[Fsdp1Unit] | None = None) -> Any:
+    def acting_as_root(
+        self, over: list[Fsdp1Unit] | None = None
+    ) -> contextlib.AbstractContextManager[None]:
         """Let torch's root-only code run on this unit, over these units (default: its subtree)."""
         subtree = self._unit.subtree()
         units = subtree if over is None else over
@@ -56,7 +60,7 @@ class Fsdp1Nesting(Nesting):
             self._fsdp,
             why="torch does a root's duties only where it finds a root, for the units it lists",
             _is_root=True,
-            _all_fsdp_states=[each.fsdp for each in units],
+            _all_fsdp_states=[unit.fsdp for unit in units],
             _all_handles=handles_of(units),
         )
 

@@ -8,15 +8,10 @@ import torch
 from torch import nn
 from torch.distributed.fsdp._common_utils import HandleTrainingState
 
-from ...core.tensors import (
-    is_alias_of,
-    is_dtensor,
-)
+from ...core.tensors import is_alias_of, is_dtensor
 from ...core.unit.params import DataParallel, ParamInfo, Params
 from ...core.unit.weights import count_tensors_sharing
-from ..handles import (
-    handles_of,
-)
+from ..handles import handles_of
 from ..weights import sharded_weights
 
 if TYPE_CHECKING:
@@ -35,32 +30,33 @@ class Fsdp1Params(Params):
         if self._fsdp._handle is None:
             return []
         flat_param = self._fsdp._handle.flat_param
-        weights = [
-            ParamInfo(info.module, info.param_name, at)
-            for at, info in enumerate(flat_param._param_infos)
+        infos = [
+            ParamInfo(info.module, info.param_name, position)
+            for position, info in enumerate(flat_param._param_infos)
         ]
-        positions = {(id(each.module), each.name): each.position for each in weights}
-        return weights + [
+        positions = {(id(info.module), info.name): info.position for info in infos}
+        tied_infos = [
             ParamInfo(
-                info.module, info.param_name, positions[id(info.prim_module), info.prim_param_name]
+                tied.module, tied.param_name, positions[id(tied.prim_module), tied.prim_param_name]
             )
-            for info in flat_param._shared_param_infos
+            for tied in flat_param._shared_param_infos
         ]
+        return infos + tied_infos
 
     def sharded(self) -> list[torch.Tensor]:
         return [
             param
-            for each in handles_of([self._unit])
-            for param in each.flat_param._params or [each.flat_param]
+            for handle in handles_of([self._unit])
+            for param in handle.flat_param._params or [handle.flat_param]
         ]
 
     def data_parallel(self) -> list[DataParallel]:
-        groups = (self._fsdp.process_group, self._fsdp.__dict__.get("_inter_node_pg"))
-        return [DataParallel(tuple(filter(None, groups)), self._fsdp.compute_device)]
+        process_groups = (self._fsdp.process_group, self._fsdp.__dict__.get("_inter_node_pg"))
+        return [DataParallel(tuple(filter(None, process_groups)), self._fsdp.compute_device)]
 
-    def still_owns(self, weight: ParamInfo) -> bool:
-        holder, name = weight.module, weight.name
-        current = holder.__dict__.get(name, holder._parameters.get(name))
+    def still_owns(self, info: ParamInfo) -> bool:
+        module, name = info.module, info.name
+        current = module.__dict__.get(name, module._parameters.get(name))
         if current is None or self._unit.full_params.are_summoned() or is_dtensor(current):
             return True
         if isinstance(current, nn.Parameter):
@@ -83,5 +79,5 @@ class Fsdp1Params(Params):
         shard = flat_param._local_shard
         own = (shard, flat_param, *self.sharded(), *(flat_param._shared_params or ()))
         return count_tensors_sharing(shard) > len(
-            {id(each) for each in own if is_alias_of(each, shard)}
+            {id(tensor) for tensor in own if is_alias_of(tensor, shard)}
         )

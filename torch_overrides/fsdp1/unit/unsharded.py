@@ -8,17 +8,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.distributed.fsdp._common_utils import TrainingState
 
-from ...core.tensors import (
-    get_data,
-    is_alias_of,
-    set_data,
-    shares_memory,
-)
+from ...core.tensors import get_data, is_alias_of, set_data, shares_memory
 from ...core.unit.unsharded import Unsharded
-from ..handles import (
-    is_unsharded,
-    needs_unshard,
-)
+from ..handles import is_unsharded, needs_unshard
 
 if TYPE_CHECKING:
     from . import Fsdp1Unit
@@ -30,13 +22,13 @@ class Fsdp1Unsharded(Unsharded):
         self._unit, self._fsdp = unit, unit.fsdp
 
     def filter_kept(self, units: list[Any]) -> list[Any]:
-        # No call for each unit, since this runs after every forward.
+        # ``is_unsharded`` is inlined to save a call per unit, as this runs after every forward.
         return [
             unit
             for unit in units
             if (handle := unit.fsdp._handle) is not None
-            and (copy := handle.flat_param.__dict__.get("_full_param_padded")) is not None
-            and copy.untyped_storage().size() > 0
+            and (unsharded := handle.flat_param.__dict__.get("_full_param_padded")) is not None
+            and unsharded.untyped_storage().size() > 0
             and not unit.unsharded.is_on_request
         ]
 
@@ -56,10 +48,10 @@ class Fsdp1Unsharded(Unsharded):
             info.module.__dict__.get(info.param_name) for info in flat_param._param_infos
         ]
         # The user may have put a tensor of their own in a view's place.
-        copy = flat_param._full_param_padded
+        unsharded = flat_param._full_param_padded
         return [
-            each if isinstance(each, torch.Tensor) and is_alias_of(each, copy) else None
-            for each in views
+            view if isinstance(view, torch.Tensor) and is_alias_of(view, unsharded) else None
+            for view in views
         ]
 
     def reshard(self) -> None:
@@ -72,5 +64,5 @@ class Fsdp1Unsharded(Unsharded):
                 if param.numel() and not shares_memory(param, shard)
             ]
             self._unit.make_idle()
-            for param, data in assigned:  # `p.data = new`, which the next gather takes in
+            for param, data in assigned:  # keep `p.data = new` for the next unshard to pick up
                 set_data(param, data)
