@@ -24,7 +24,7 @@ from harness.case import device
 from harness.models import WIDTH, low_precision, part_of, wrap
 from harness.recording import collectives_so_far, meetings_of
 from harness.twins import Twins, assert_same_state, from_every_rank, fsdp2_groups, gathered_units
-from torch_overrides.features.summon.context import whole_on_the_cpu
+from torch_overrides.features.summon.context import full_on_the_cpu
 
 
 class Node(nn.Module):
@@ -421,7 +421,7 @@ class Program:
     def save_on_one_rank(self, part):
         """As save_pretrained does."""
         model, twin = (part_of(each, self._name(part)) for each in self.twins)
-        with whole_on_the_cpu(model, dist.get_rank() == 0, "save", ""):
+        with full_on_the_cpu(model, dist.get_rank() == 0, "save", ""):
             if dist.get_rank() == 0:
                 state = {key: value.to(device()) for key, value in model.state_dict().items()}
                 assert_same_state(state, twin.state_dict(), 1e-4)

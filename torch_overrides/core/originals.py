@@ -15,11 +15,11 @@ class Original:
 
     def __init__(self, param: torch.Tensor) -> None:
         self.had_gradient = param.grad is not None
-        self._places: list[tuple[weakref.ref[nn.Module], str]] = []
+        self._locations: list[tuple[weakref.ref[nn.Module], str]] = []
 
-    def places(self) -> list[tuple[nn.Module, str]]:
+    def locations(self) -> list[tuple[nn.Module, str]]:
         """Return each module that held it, with its name there. A tied weight has several."""
-        return [(module, name) for ref, name in self._places if (module := ref()) is not None]
+        return [(module, name) for ref, name in self._locations if (module := ref()) is not None]
 
 
 _by_parameter = WeakIdKeyDictionary()
@@ -35,7 +35,7 @@ def record(modules: Iterable[nn.Module], params: Iterable[torch.Tensor]) -> None
                 if param not in _by_parameter:
                     _by_parameter[param] = Original(param)
                 original = _by_parameter[param]
-                original._places.append((weakref.ref(module), name))
+                original._locations.append((weakref.ref(module), name))
                 _by_module.setdefault(module, {})[name] = original
 
 

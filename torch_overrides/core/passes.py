@@ -92,7 +92,7 @@ class ForwardPass:
     def _is_outermost_use(self) -> bool:
         return not (self.is_recomputed or self.entry.calls.running)
 
-    def has_freed_weights(self) -> bool:
+    def has_resharded(self) -> bool:
         """Return whether any unit has resharded during this pass."""
         return self.entry.forward.has_resharded_since(self._finished)
 

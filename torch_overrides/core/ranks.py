@@ -25,7 +25,7 @@ def meeting_key_around(part: nn.Module) -> str:
     return (UNITS.within(part) or UNITS.ancestors(part))[0].meeting_key
 
 
-def gather_objects(values: list[Any], process_groups: Sequence[dist.ProcessGroup]) -> list[Any]:
+def all_gather_objects(values: list[Any], process_groups: Sequence[dist.ProcessGroup]) -> list[Any]:
     """Concatenate every rank's ``values``."""
     for process_group in process_groups:
         gathered: list[Any] = [None] * process_group.size()
@@ -42,6 +42,6 @@ def raise_together(problem: str | None, data_parallel: DataParallel | None) -> N
             dist.all_reduce(anyone, dist.ReduceOp.MAX, group=process_group)
         if anyone.item():
             mine = [] if problem is None else [f"{problem} (seen on rank {dist.get_rank()})"]
-            problem = gather_objects(mine, data_parallel.process_groups)[0]
+            problem = all_gather_objects(mine, data_parallel.process_groups)[0]
     if problem is not None:
         raise ValueError(problem)

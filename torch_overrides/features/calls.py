@@ -6,7 +6,7 @@ forward unshards them, so this call computes with shards. Here it goes through f
 1. This file gave the head an interceptor when the root was built.
 2. interception.py has the interceptor. Inside the root's forward it only passes the call on.
    Otherwise it hands the call to its handler.
-3. outside_calls.py has that handler, which decides whether the call needs the unit at all.
+3. inner_calls.py has that handler, which decides whether the call needs the unit at all.
 4. running.py meets the other ranks if an all-gather is due, and pauses the watch. It then has
    ``unit.calls.run_inner`` unshard the weights and run the head, in the way of the unit's API.
 """
@@ -29,8 +29,8 @@ from ..core.unit import Unit
 from ..core.unit.calls import UnitRef
 from ..patching.activation import ACTIVATION
 from ..patching.patcher import Function, Patcher, temporarily
+from .inner_calls import InnerCalls
 from .interception import CALL, Handler, intercept, interceptor_at
-from .outside_calls import OutsideCalls
 
 _intercepted: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 """The modules whose calls are intercepted, by id, so that ``revert()`` can find them."""
@@ -77,7 +77,7 @@ def _intercept_modules_of(unit: Unit) -> None:
     for top in top_modules:
         # FSDP2's own hooks handle a call of the unit's module, but not of its ``forward``.
         if _intercept_below(top, unit, ids_with_weights, has_fsdp_hooks=top in UNITS):
-            intercept(top, "forward", OutsideCalls(unit), unit.calls.unit_ref)
+            intercept(top, "forward", InnerCalls(unit), unit.calls.unit_ref)
 
 
 def _intercept_below(
@@ -96,7 +96,7 @@ def _intercept_below(
     intercepted = [child for child in children if _intercept_below(child, owner, ids_with_weights)]
     contains_weights = bool(intercepted) or id(module) in ids_with_weights
     if contains_weights and not has_fsdp_hooks:
-        intercept_call(module, OutsideCalls(owner), owner.calls.unit_ref)
+        intercept_call(module, InnerCalls(owner), owner.calls.unit_ref)
     return contains_weights
 
 
@@ -108,7 +108,7 @@ def _remove_interceptors() -> None:
     for unit in UNITS.all():
         for module in (unit.module, *unit.modules):
             forward = interceptor_at(module, "forward")
-            if forward is not None and isinstance(forward.handler, OutsideCalls):
+            if forward is not None and isinstance(forward.handler, InnerCalls):
                 forward.remove_from(module)
 
 
@@ -160,7 +160,7 @@ def _intercept_the_wrapper(original: Function) -> Function:
     def __init__(self: nn.Module, mod: nn.Module, *args: Any, **kwargs: Any) -> None:
         forward: Any = interceptor_at(mod, "forward")
         with contextlib.ExitStack() as stack:
-            if forward is not None and isinstance(forward.handler, OutsideCalls):
+            if forward is not None and isinstance(forward.handler, InnerCalls):
                 why = "dynamo decides how to compile a module by its forward's type and file"
                 stack.enter_context(temporarily(mod, why=why, forward=forward.__wrapped__))
             original(self, mod, *args, **kwargs)

@@ -7,7 +7,7 @@ nn.Module calls that attribute, if it is set, in place of its own ``_call_impl``
 The interceptor calls ``handler(module, body, tensors)``. ``tensors`` lists the arguments that hold
 tensors, and ``body(tensors)`` runs the original method with those in their places. So a handler can
 unshard weights, and move or cast the inputs, without knowing the method's signature. The handler
-of inner calls is in outside_calls.py.
+of inner calls is in inner_calls.py.
 
 Copies and pickles of the module get no interceptor, and compiled code passes through it.
 """

@@ -25,7 +25,7 @@ def get_part_state_dict(model: nn.Module, name: str) -> dict[str, Any]:
     """
     require_for(model, "get_part_state_dict", "fsdp1_part_state", "fsdp2_structure")
     part, _ = _find_part(model, name, "get_part_state_dict")
-    with _saving_on_every_rank(part, whole_on_each=False):
+    with _saving_on_every_rank(part, full_on_each=False):
         return part.state_dict()
 
 
@@ -37,7 +37,7 @@ def set_part_state_dict(model: nn.Module, name: str, state: Mapping[str, Any]) -
     """
     require_for(model, "set_part_state_dict", "fsdp1_part_state", "fsdp2_structure")
     part, data_parallel = _find_part(model, name, "set_part_state_dict")
-    with _saving_on_every_rank(part, whole_on_each=True):
+    with _saving_on_every_rank(part, full_on_each=True):
         current = part.state_dict()
         problem = _mismatch(state, current)
         raise_together(
@@ -80,10 +80,10 @@ def _describe(model: nn.Module) -> str:
 
 
 @contextlib.contextmanager
-def _saving_on_every_rank(part: nn.Module, whole_on_each: bool) -> Iterator[None]:
+def _saving_on_every_rank(part: nn.Module, full_on_each: bool) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for unit in (*UNITS.within(part), *UNITS.ancestors(part)):
-            stack.enter_context(unit.full_params.saving_on_every_rank(whole_on_each))
+            stack.enter_context(unit.full_params.saving_on_every_rank(full_on_each))
         yield
 
 

@@ -56,7 +56,7 @@ def run_call(
     with contextlib.ExitStack() as stack:
         if caller is not None:
             unit.backward.recover()
-            if process_groups := unit.calls.groups_to_unshard_on(module):
+            if process_groups := unit.calls.process_groups_to_unshard_on(module):
                 if unit in MEET_ONCE:
                     MEET_ONCE[unit](process_groups)
                 else:

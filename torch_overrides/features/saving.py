@@ -14,7 +14,7 @@ from ..core.meeting import CalledOff
 from ..core.ranks import meeting_key_around
 from ..core.registry import UNITS, walk
 from ..core.tensors import is_dtensor
-from .summon.context import whole_on_the_cpu
+from .summon.context import full_on_the_cpu
 
 _solo_saves_seen: collections.Counter[str] = collections.Counter()
 """By store key, how many saves without an all-gather this rank knows of. The writer counts its own
@@ -37,7 +37,7 @@ class Save:
             else ""
         )
 
-    def needs_no_help(self) -> None:
+    def announce_own_state_dict(self) -> None:
         """Note that this rank saves without an all-gather, so that none waits for the writer.
 
         This does not wait for any other rank.
@@ -47,12 +47,12 @@ class Save:
             self._count_solo_saves(add=int(self._writes))
 
     @contextlib.contextmanager
-    def whole_weights(self, name: str, override: str) -> Iterator[None]:
+    def full_weights(self, name: str, override: str) -> Iterator[None]:
         """Give the writer full weights on the CPU, unless it turns out to have saved alone."""
         with contextlib.ExitStack() as stack:
             try:
                 stack.enter_context(
-                    whole_on_the_cpu(
+                    full_on_the_cpu(
                         self._model, self._writes, name, override, self._has_writer_saved_alone
                     )
                 )

@@ -130,7 +130,7 @@ def _put_other_entries_back_to_wait(tree: Tree[Fsdp1Unit], reached: list[Fsdp1Un
 def _reshard_unused_prefetches(tree: Tree[Fsdp1Unit], finished: list[FlatParamHandle]) -> None:
     """Torch prefetches any finished forward's units, even if its entry unit is gone or adopted."""
     if unused := [handle for handle in finished if handle._prefetched]:
-        for unit in tree.members or ():
+        for unit in tree.units or ():
             if unit.fsdp._handle in unused:
                 unit.make_idle()
 

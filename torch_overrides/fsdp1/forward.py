@@ -234,8 +234,8 @@ def _drop_unused_prefetches(units: list[Fsdp1Unit]) -> None:
 
 
 def _finish_interrupted(forward: ForwardPass, units: list[Fsdp1Unit]) -> None:
-    """End a forward that raised. See [Note: How long weights stay gathered]."""
-    has_resharded = forward.has_freed_weights()
+    """End a forward that raised. See [Note: How long a unit stays unsharded]."""
+    has_resharded = forward.has_resharded()
     for unit in reversed(units):
         fsdp = unit.fsdp
         if fsdp.training_state is TrainingState.FORWARD_BACKWARD:

@@ -19,7 +19,7 @@ class Fsdp1Weight(ShardedWeight):
         self._handle, self._flat_param = handle, handle.flat_param
         self._position, self._offset = position, offset
         self._first_version = version_of(self._flat_param)
-        self.shards_can_look_whole = handle._use_orig_params and len(self.shape) == 1
+        self.shards_can_look_full = handle._use_orig_params and len(self.shape) == 1
 
     @property
     def parameter(self) -> torch.Tensor:

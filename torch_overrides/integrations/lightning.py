@@ -151,13 +151,13 @@ def _make_root_if_wanted(model: nn.Module) -> None:
         top_unit.forward.stay_unsharded_as_a_root()
     if root is not None:
         root.meet_before_lone_reductions(f" To keep such parameters rank-local, set {OPT_OUT}=0.")
-    if root is not None and root.loose.parameters and dist.get_rank() == 0:
+    if root is not None and root.replicated.parameters and dist.get_rank() == 0:
         _logger.warning(
             "torch_overrides: synchronising %d parameters of %s that are outside every FSDP unit "
             "(first: %s), as DDP would. Set %s=0 to leave them rank-local.",
-            len(root.loose.parameters),
+            len(root.replicated.parameters),
             type(model).__name__,
-            next(iter(root.loose.parameters)),
+            next(iter(root.replicated.parameters)),
             OPT_OUT,
         )
 

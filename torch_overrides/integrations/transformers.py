@@ -7,7 +7,7 @@ import sys
 from typing import Any
 
 from ..features.saving import Save, has_sharded_weights_under, state_gathered_by_hooks
-from ..features.summon.context import needs_gathering
+from ..features.summon.context import lacks_full_weights
 from ..patching.patcher import Function, Patcher
 
 
@@ -21,7 +21,7 @@ def _save_full_weights(original: Function) -> Function:
     """On stock torch, saving fails on FSDP2's DTensors, and writes FSDP1's flat shards."""
 
     def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if not needs_gathering(self):
+        if not lacks_full_weights(self):
             return original(self, *args, **kwargs)
         call = inspect.signature(original).bind(self, *args, **kwargs)
         given = call.arguments
@@ -32,14 +32,14 @@ def _save_full_weights(original: Function) -> Function:
         # the only one that was given the state dict.
         save = Save(self, writes, given["save_directory"] if "is_main_process" in given else None)
         if given.get("state_dict") is not None or _works_on_stock(self, given):
-            save.needs_no_help()
+            save.announce_own_state_dict()
             return original(self, *args, **kwargs)
         if (state := state_gathered_by_hooks(self)) is not None:
             given["state_dict"] = state
             return original(*call.args, **call.kwargs)
         if not writes:
             given["state_dict"] = {}  # the call still makes the folder and completes the config
-        with save.whole_weights("save_pretrained", "transformers"):
+        with save.full_weights("save_pretrained", "transformers"):
             return original(*call.args, **call.kwargs)
 
     return save_pretrained

@@ -59,11 +59,11 @@ class Calls(abc.ABC):
         """Return whether the unit's modules can be called now without any preparation."""
 
     @abc.abstractmethod
-    def has_whole_weights(self) -> bool:
+    def has_full_weights(self) -> bool:
         """Return whether its modules could compute with their weights now, on stock torch too."""
 
     @abc.abstractmethod
-    def groups_to_unshard_on(self, module: nn.Module) -> list[dist.ProcessGroup]:
+    def process_groups_to_unshard_on(self, module: nn.Module) -> list[dist.ProcessGroup]:
         """Return the process groups on which a call of ``module`` would all-gather now."""
 
     @abc.abstractmethod

@@ -22,7 +22,7 @@ class SavedValue(NamedTuple):
     value: torch.Tensor
     source: ShardedWeight | torch.Tensor
     """The weight or the buffer that it was cloned from."""
-    is_whole_on_every_rank: bool
+    is_full_on_every_rank: bool
     """Whether each rank's state dict has the full value."""
 
 
@@ -78,10 +78,10 @@ class FullParams(abc.ABC):
         """
 
     @abc.abstractmethod
-    def saving_on_every_rank(self, whole_on_each: bool) -> contextlib.AbstractContextManager[Any]:
+    def saving_on_every_rank(self, full_on_each: bool) -> contextlib.AbstractContextManager[Any]:
         """Promise that all ranks are in the same state-dict call, so the unit may all-gather.
 
-        With ``whole_on_each``, every rank gets the full state even if ``rank0_only`` is set.
+        With ``full_on_each``, every rank gets the full state even if ``rank0_only`` is set.
         """
 
     @abc.abstractmethod

@@ -17,7 +17,7 @@ class Tree(Generic[U]):
     """
 
     def __init__(self, members: list[U] | None = None) -> None:
-        self.members = None if members is None else weakref.WeakSet(members)
+        self.units = None if members is None else weakref.WeakSet(members)
         """The tree's units; None until they are initialised. One attached later does not join."""
         self.running_pass: Any = None
         """The running ``ForwardPass`` of core/passes.py, or None."""

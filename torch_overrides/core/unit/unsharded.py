@@ -1,6 +1,6 @@
 """The unsharded parameters that a unit may keep from one pass to the next.
 
-[Note: How long weights stay gathered]
+[Note: How long a unit stays unsharded]
 The user's settings decide how long a unit stays unsharded. A unit that has not been adopted yet
 stays unsharded after its forward, as a root does.
 

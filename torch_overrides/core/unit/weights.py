@@ -21,7 +21,7 @@ _by_parameter: weakref.WeakValueDictionary[int, ShardedWeight] = weakref.WeakVal
 class ShardedWeight(abc.ABC):
     """One weight of a unit. Its local shard is the elements of it that this rank holds."""
 
-    shards_can_look_whole = False
+    shards_can_look_full = False
     """Whether the shard may have the full weight's type and shape on some ranks only."""
 
     def __init__(self, unit: Unit) -> None:

@@ -21,7 +21,7 @@ from ..watch.operation import Observer, Operation
 
 
 def write_edits_through(saved: SavedValue) -> None:
-    watch(saved.value, _FullValue(saved) if saved.is_whole_on_every_rank else _PartialValue(saved))
+    watch(saved.value, _FullValue(saved) if saved.is_full_on_every_rank else _PartialValue(saved))
 
 
 def allow_foreach_over_values(

@@ -50,7 +50,7 @@ class Reducer:
         self._bucketed: list[tuple[int, torch.dtype]] = []
         """The id and dtype of each parameter that the buckets were built for."""
 
-    def watch(self, params: Iterable[nn.Parameter], sparse: Iterable[torch.Tensor] = ()) -> None:
+    def track(self, params: Iterable[nn.Parameter], sparse: Iterable[torch.Tensor] = ()) -> None:
         """Synchronise ``params``, and no others, from now on."""
         while self._hooks:
             self._hooks.pop().remove()

@@ -104,7 +104,7 @@ class MadeRoot:
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
-        self.loose = survey.Replicated({}, {})
+        self.replicated = survey.Replicated({}, {})
         self.ignored: list[Any] = []
         self.data_parallel: DataParallel | None = None
         self.reducer: Reducer | None = None
@@ -146,7 +146,7 @@ class MadeRoot:
         self, replicated: survey.Replicated, ignored: list[Any], data_parallel: DataParallel | None
     ) -> None:
         """Broadcast the first rank's new replicated tensors, and average gradients from now on."""
-        known = {id(tensor) for tensors in self.loose for tensor in tensors.values()}
+        known = {id(tensor) for tensors in self.replicated for tensor in tensors.values()}
         new = [
             tensor
             for tensors in replicated
@@ -168,19 +168,19 @@ class MadeRoot:
         self.ignored, self.data_parallel = ignored, data_parallel
         if data_parallel is not None:
             self.reducer = self.reducer or Reducer(data_parallel, self.stand_in.join_backward)
-        self.watch(replicated)
+        self.track(replicated)
 
-    def watch(self, replicated: survey.Replicated | None = None) -> None:
+    def track(self, replicated: survey.Replicated | None = None) -> None:
         self._plain = UNITS.plain(self.model)
         self._children = self._child_ids()
-        self.loose = replicated or survey.find_replicated(self.model, self.ignored)
+        self.replicated = replicated or survey.find_replicated(self.model, self.ignored)
         if self.reducer is not None:
             sparse = [
                 module.weight
                 for module in walk(self.model)
                 if isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.sparse
             ]
-            self.reducer.watch(self.loose.parameters.values(), sparse)
+            self.reducer.track(self.replicated.parameters.values(), sparse)
 
     def meet_before_lone_reductions(self, remedy: str) -> None:
         """Have the ranks meet before the first reduction of a backward that reached no unit.
@@ -203,7 +203,7 @@ class MadeRoot:
     def dissolve(self) -> None:
         self._changes.revert()
         if self.reducer is not None:
-            self.reducer.watch(())
+            self.reducer.track(())
         del self.stand_in.unit.module.model, self.model.__dict__[ROOT]
 
     def _child_ids(self) -> list[int]:
@@ -218,7 +218,7 @@ class MadeRoot:
             return
         self._plain = UNITS.plain(self.model)
         self._children = self._child_ids()
-        known = set(map(id, self.loose.parameters.values()))
+        known = set(map(id, self.replicated.parameters.values()))
         found = survey.find_replicated(self.model, self.ignored).parameters
         if new := [name for name, param in found.items() if id(param) not in known]:
             warnings.warn(
@@ -259,7 +259,7 @@ class MadeRoot:
 
 def _after_load(model: nn.Module, _incompatible_keys: Any) -> None:
     if (root := root_of(model)) is not None:
-        root.watch()  # assign=True replaces the parameters
+        root.track()  # assign=True replaces the parameters
 
 
 def _dissolve_all() -> None:

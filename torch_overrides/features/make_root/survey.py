@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ...core.originals import original_of
-from ...core.ranks import data_parallel_around, gather_objects
+from ...core.ranks import all_gather_objects, data_parallel_around
 from ...core.registry import UNITS, walk
 from ...core.tensors import is_dtensor
 from ...core.unit import Unit
@@ -105,7 +105,7 @@ def choose_data_parallel(model: nn.Module, process_group: dist.ProcessGroup | No
     candidates = set()
     for data_parallel in data_parallels:
         first, *others = data_parallel.process_groups
-        ranks = gather_objects(dist.get_process_group_ranks(first), others)
+        ranks = all_gather_objects(dist.get_process_group_ranks(first), others)
         candidates.add(tuple(sorted(ranks)))
     if len(candidates) > 1:
         raise ValueError(

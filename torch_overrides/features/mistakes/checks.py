@@ -37,7 +37,7 @@ def optimizer_built_before_sharding(optimizer: Optimizer) -> str | None:
     held = set(map(id, params))
     locations = []
     for _, original in replaced:
-        for module, name in original.places()[:1]:  # a tied weight is named once
+        for module, name in original.locations()[:1]:  # a tied weight is named once
             shard = shard_at(module, name)
             if shard is not None and shard.requires_grad and id(shard) not in held:
                 locations.append((module, name))

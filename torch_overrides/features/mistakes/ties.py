@@ -43,7 +43,7 @@ def tied_weight_in_another_unit(unit: Unit, info: ParamInfo) -> Location | None:
     if original is None or not unit.params.weights[info.position].parameter.requires_grad:
         return None
     shown = info.module._parameters.get(info.name)
-    for module, name in original.places():
+    for module, name in original.locations():
         was_tied_again = shown is not None and shown is module._parameters.get(name)
         if module is not info.module and UNITS.around(module) is not unit and not was_tied_again:
             shard = shard_at(module, name)

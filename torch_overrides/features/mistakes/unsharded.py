@@ -59,6 +59,7 @@ def inside_units(optimizer: Optimizer) -> list[Suspect]:
 def outside_units(optimizer: Optimizer) -> list[Suspect]:
     """Return the optimizer's suspects that are in a model with units, but outside all of those."""
     trained = {id(param) for param in unowned(optimizer) if param.grad is not None}
+    # That switch is how a program says that these weights are meant to differ by rank.
     if not trained or read_switch("TORCH_OVERRIDES_LIGHTNING") is False:
         return []
     return [suspect for model in PLAIN_MODELS.find() for suspect in _suspects_in(model, trained)]

@@ -68,7 +68,7 @@ def _leave(edits: list[Edits], data_parallel: DataParallel | None, caller: str) 
         keep_edits(edits, data_parallel, caller)
 
 
-def needs_gathering(module: nn.Module) -> bool:
+def lacks_full_weights(module: nn.Module) -> bool:
     """Whether a state dict of ``module`` would now lack whole, plain weights on stock torch."""
     outside = [unit for unit, _ in UNITS.owners_outside(module)]
     return any(
@@ -80,7 +80,7 @@ def needs_gathering(module: nn.Module) -> bool:
 
 
 @contextlib.contextmanager
-def whole_on_the_cpu(
+def full_on_the_cpu(
     module: nn.Module, here: bool, name: str, override: str, unless: Excuse | None = None
 ) -> Iterator[None]:
     """Summon ``module`` without writeback, on the CPU of only the ranks that pass ``here=True``.

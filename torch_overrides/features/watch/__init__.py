@@ -12,10 +12,10 @@ unsharded parameters. This is how ``average.lerp_(current, 0.1)`` then reaches t
 
 1. As each forward ends, ``StaleWeights.resume`` (passes.py) resumes the unit's ``Watch``
    (unit_watch.py). That gives each unsharded parameter a ``__torch_function__`` (observers.py,
-   subclass.py) and an observer, ``UnshardedParam`` (copies.py).
+   subclass.py) and an observer, ``UnshardedParam`` (unsharded.py).
 2. Torch hands ``lerp_`` to that function. ``dispatch`` (operation.py) describes the call as an
-   ``Operation`` and passes it to the observer's ``run`` (copies.py), which takes one of two paths:
-
+   ``Operation`` and passes it to the observer's ``run`` (unsharded.py), which takes one of two
+paths:
    a. If ``current`` is a shard, ``_run_on_shards`` runs ``lerp_`` on the teacher's shard instead.
       The unsharded parameter is now out of date, so ``Watch.mark_outdated`` makes the unit stale.
    b. If ``current`` is a full tensor too, ``run_writing`` runs ``lerp_`` on the unsharded

@@ -6,9 +6,9 @@ import torch
 
 from ...core.tensors import in_backward, is_dtensor
 from ...core.unit.weights import weight_of
-from .copies import Computed, UnshardedAlias
 from .operation import bookkeeping, observer_of
 from .shards import note_alias
+from .unsharded import Computed, UnshardedAlias
 
 
 def note_data_read(parameter: torch.Tensor, alias: torch.Tensor) -> None:

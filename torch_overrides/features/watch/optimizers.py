@@ -12,9 +12,9 @@ from ...core.tensors import is_dtensor
 from ...core.tracing import log_once
 from ...core.unit import Unit
 from ...core.unit.weights import weight_of
-from .copies import UnshardedParam
 from .operation import observer_of
 from .unit_watch import WATCHES
+from .unsharded import UnshardedParam
 
 _SHARDS_INSTEAD = (
     "an optimizer was given weights that a forward had left gathered, and holds their shards "

@@ -15,10 +15,10 @@ from ...core.tensors import version_of
 from ...core.tracing import log_once
 from ...core.unit import Unit
 from ...core.unit.weights import ShardedWeight
-from .copies import UnshardedParam
 from .observers import WatchedTensors
 from .operation import Operation
 from .shards import ShardEdits
+from .unsharded import UnshardedParam
 from .write_back import WriteBack
 
 WATCHES: weakref.WeakSet[Watch] = weakref.WeakSet()
@@ -161,7 +161,7 @@ class Watch:
         write_back.was_edited, version = True, version_of(weight.parameter)
         yield
         has_operand = sum(tensor.dim() > 0 for tensor in operation.tensors) > 1
-        if has_operand and weight.shards_can_look_whole:
+        if has_operand and weight.shards_can_look_full:
             self.note_edit()  # another rank may have mistaken the operand for a shard
         elif self.shard_edits is not None:
             # FSDP1's views share the flat parameter's version counter, so this edit raised it.

@@ -73,7 +73,7 @@ class Fsdp1Backward(Backward):
                 handle.flat_param.grad = handle.flat_param.__dict__.pop("_saved_grad_shard")
         finished = self._fsdp._exec_order_data.handles_post_forward_order
         if prefetched := [handle for handle in finished if handle._prefetched]:
-            for unit in self._unit.tree.members or ():
+            for unit in self._unit.tree.units or ():
                 if unit.fsdp._handle in prefetched and unit.is_idle():
                     unit.make_idle(free=reshards_after_forward(unit.fsdp._handle))
 

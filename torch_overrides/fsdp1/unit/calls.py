@@ -53,7 +53,7 @@ class Fsdp1Calls(Calls):
             return True
         return unit.full_params.are_summoned() and len(unit.subtree()) == 1
 
-    def groups_to_unshard_on(self, module: nn.Module) -> list[dist.ProcessGroup]:
+    def process_groups_to_unshard_on(self, module: nn.Module) -> list[dist.ProcessGroup]:
         if not self._unit.is_idle() or self._unit.full_params.are_summoned() or in_backward():
             return []
         # On stock torch the call raises before it reaches the inner units, so their all-gathers
@@ -89,7 +89,7 @@ class Fsdp1Calls(Calls):
     def run_unsharded(self, body: Body, tensors: list[Any]) -> Any:
         return self._run_inner_module(body, tensors)
 
-    def has_whole_weights(self) -> bool:
+    def has_full_weights(self) -> bool:
         handle = self._fsdp._handle
         if handle is None or self._unit.full_params.are_summoned():
             return True
@@ -127,7 +127,7 @@ class Fsdp1Calls(Calls):
             return body(tensors)
         if module is unit.module:
             return self.run_as_forward(body, tensors)
-        if torch.is_grad_enabled() and self.has_whole_weights() and not _handles_in(module):
+        if torch.is_grad_enabled() and self.has_full_weights() and not _handles_in(module):
             self._meet_if_a_gradient_comes()  # on stock torch, one rank could do this alone
         return self._run_inner_module(body, tensors)
 
@@ -179,7 +179,7 @@ class Fsdp1Calls(Calls):
         handle = self._fsdp._handle
         if (
             self._unit.full_params.are_summoned()
-            or not self.has_whole_weights()
+            or not self.has_full_weights()
             or _handles_in(module)
         ):
             return False

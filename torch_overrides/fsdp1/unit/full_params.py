@@ -80,9 +80,9 @@ class Fsdp1FullParams(FullParams):
         return Fsdp1Copy(self._unit, memo)
 
     @contextlib.contextmanager
-    def saving_on_every_rank(self, whole_on_each: bool) -> Iterator[None]:
+    def saving_on_every_rank(self, full_on_each: bool) -> Iterator[None]:
         config = self._fsdp._state_dict_config
-        if whole_on_each and getattr(config, "rank0_only", False):
+        if full_on_each and getattr(config, "rank0_only", False):
             config = dataclasses.replace(config, rank0_only=False)
         with temporarily(
             self._fsdp, why="each rank checks the keys itself", _state_dict_config=config

@@ -42,7 +42,7 @@ class Fsdp1Nesting(Nesting):
 
         It does unless it was attached after this unit initialised.
         """
-        members = self._unit.tree.members
+        members = self._unit.tree.units
         return (
             inner is self._unit
             or self._fsdp._is_root is None

@@ -42,7 +42,7 @@ class Fsdp2Calls(Calls):
     def can_run_directly(self) -> bool:
         return self._unit.forward.is_running() or self._unit.full_params.are_plain
 
-    def groups_to_unshard_on(self, module: nn.Module) -> list[dist.ProcessGroup]:
+    def process_groups_to_unshard_on(self, module: nn.Module) -> list[dist.ProcessGroup]:
         if self._state._training_state is not IDLE:
             return []
         return [
@@ -99,7 +99,7 @@ class Fsdp2Calls(Calls):
             _reshard_as_after_forward(to_unshard)
         return state._register_pre_backward_hook(output)
 
-    def has_whole_weights(self) -> bool:
+    def has_full_weights(self) -> bool:
         return not self.has_unsharded and all(
             param_group.is_unsharded for param_group in param_groups_of(self._state)
         )
@@ -200,6 +200,6 @@ def _join_backward(unit_ref: weakref.ref[Fsdp2Unit], _gradient: torch.Tensor) ->
         return
     is_expected = unit.state._state_ctx.post_backward_final_callback_queued or unit.tree.awaiting
     reduces = any(param_group.reduce_grads for param_group in param_groups_of(unit.state))
-    if reduces and not is_expected and unit.calls.has_whole_weights():
+    if reduces and not is_expected and unit.calls.has_full_weights():
         meet_to_reduce(unit)  # on stock torch, one rank could run this backward alone
     unit.state._register_root_post_backward_final_callback()

@@ -53,7 +53,7 @@ class Fsdp2Forward(Forward):
         """Check the forward's arguments, and finish the forward if it raised.
 
         ``hook_args`` is a forward hook's ``(args, kwargs, output)``.
-        See [Note: How long weights stay gathered].
+        See [Note: How long a unit stays unsharded].
         """
         unit = self._unit
         caller_args, self._caller_args = self._caller_args, None
@@ -66,7 +66,7 @@ class Fsdp2Forward(Forward):
         if in_backward():
             return  # checkpointing ends its recomputation early by raising, and torch expects that
         forward = unit.tree.running_pass
-        may_reshard = forward is None or forward.has_freed_weights()
+        may_reshard = forward is None or forward.has_resharded()
         for other_state in reversed((state, *state_ctx.all_states)):
             other_state._modules_to_run_forward.clear()
             if other_state._training_state is FORWARD:

@@ -24,7 +24,7 @@ class Fsdp2FullParams(FullParams):
         super().__init__()
         self._unit, self._state = unit, unit.state
 
-    def saving_on_every_rank(self, whole_on_each: bool) -> contextlib.AbstractContextManager[Any]:
+    def saving_on_every_rank(self, full_on_each: bool) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()  # its state dict never communicates
 
     @contextlib.contextmanager

@@ -24,7 +24,7 @@ _is_fx_tracing = (
 )
 
 
-class OutsideCalls:
+class InnerCalls:
     """The handler of one module's inner calls. ``owner`` is the unit that owns its weights."""
 
     def __init__(self, owner: Unit) -> None:
@@ -47,7 +47,7 @@ class OutsideCalls:
         if not owns_weights_of(owner, module):  # the user has replaced weights since sharding
             return body(tensors)
         self._input_dtypes.add(dtypes)
-        if not owner.calls.has_whole_weights():
+        if not owner.calls.has_full_weights():
             body = functools.partial(_without_views_of_weights, owner, body)
         run_in_unit = functools.partial(owner.calls.run_inner, module)
         return run_call(owner, run_in_unit, module, body, tensors, Caller("Calling {}", "calls"))

@@ -2,7 +2,7 @@
 
 Start at ``_FullTensorObserver.run``. This package's ``__init__.py`` follows an EMA update through.
 
-[Note: When a copy meets a shard]
+[Note: When an unsharded parameter meets a shard]
 After a forward, ``parameters()`` yields a kept unit's unsharded parameters beside the other units'
 shards, and an EMA update mixes them: ``teacher_unsharded.lerp_(student_shard, 0.01)``. Stock torch
 raises there. Every rank holds all of an unsharded parameter, so it can run such an operation on its
@@ -369,7 +369,10 @@ def _needs_shards(operation: Operation, observers: dict[int, _FullTensorObserver
 
 
 def _run_on_shards(operation: Operation, observers: dict[int, _FullTensorObserver]) -> Any:
-    """Run it with shards in place of full tensors. See [Note: When a copy meets a shard]."""
+    """Run it with shards in place of full tensors.
+
+    See [Note: When an unsharded parameter meets a shard].
+    """
     written = next((tensor for tensor in operation.written if id(tensor) in observers), None)
     weight = None if written is None else observers[id(written)].weight
 
