@@ -110,7 +110,7 @@ def adopt_while_reducing():
 
 # For each file of ours that orders streams, the programs that race without one of its calls.
 RACY = {
-    "fsdp1/backward.py": [
+    "fsdp1/unshard.py": [
         lambda: reopen_a_unit(use_orig_params=True),
         lambda: reopen_a_unit(sharding_strategy=ShardingStrategy.NO_SHARD),
         infer_before_the_step,
@@ -119,7 +119,7 @@ RACY = {
     "fsdp1/stand_in.py": [lambda: write_inside_forward(1)],
     "fsdp1/summon.py": [infer_in_a_summon],
     "fsdp2/backward.py": [prefetch_for_another_backward],
-    "fsdp2/groups.py": [drop_a_stale_prefetch, adopt_while_reducing],
+    "fsdp2/param_groups.py": [drop_a_stale_prefetch, adopt_while_reducing],
     "fsdp2/stand_in.py": [lambda: write_inside_forward(2)],
 }
 

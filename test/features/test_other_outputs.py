@@ -22,7 +22,6 @@ import torch_overrides
 from harness.case import RankTest, apis, control, needs
 from harness.models import (
     CONFIGS,
-    DEFAULT,
     WIDTH,
     Block,
     Net,
@@ -183,9 +182,9 @@ class TestHookedActivations(RankTest):
         Twins(api, sharder=unit_and_root).train(call)
 
     @control
-    @parametrize("api", apis())
-    def test_a_model_that_keeps_an_activation_is_freed(self, api):
-        twins = Twins(api, Stemmed, shard_gated, **DEFAULT[api])
+    @needs("fsdp2")  # on FSDP1 stock torch leaks that layer, which holds its unit alive here
+    def test_a_model_that_keeps_an_activation_is_freed(self):
+        twins = Twins(2, Stemmed, shard_gated)
         twins.plain.stem.register_forward_hook(lambda *shown: setattr(shown[0], "last", shown[2]))
         twins.train()
         layer = weakref.ref(twins.plain.first.mix)

@@ -57,7 +57,7 @@ class BackwardSetup:
     def __init__(self, entry: Unit) -> None:
         self._entry, self._finished = entry, entry.forward.count_finished()
         self._units_without_hook = [
-            unit for unit in entry.subtree() if not unit.backward.is_expected()
+            unit for unit in entry.subtree() if not unit.backward.has_post_backward_hook()
         ]
         """The units that have no post-backward hook from an earlier forward."""
 
@@ -100,7 +100,7 @@ class ForwardPass:
         self._tree.running_pass = None
         self.cleanup.close()
         if backward_follows:
-            self._tree.awaiting[self.entry] = None
+            self._tree.awaiting_backward[self.entry] = None
         elif self._backward_setup is not None:
             self._backward_setup.erase()
         if self._is_outermost_use():

@@ -125,7 +125,7 @@ def _clip_parameters(
     sharded = [
         unit
         for unit in owners
-        if unit.params.are_flat() and unit.is_idle() and not unit.unsharded.is_on_request
+        if unit.params.are_flat() and unit.is_idle() and not unit.unsharded.user_asked_for_them
     ]
     if not norm_type > 0 or in_backward():
         return None

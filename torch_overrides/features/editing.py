@@ -13,7 +13,7 @@ from ..core.registry import UNITS
 def has_flat_shards(module: nn.Module) -> bool:
     """Whether computing with the weights of ``module`` would now use FSDP1's flat local shards."""
     return any(
-        unit.params.are_flat() and not unit.unsharded.is_on_request and unit.is_idle()
+        unit.params.are_flat() and not unit.unsharded.user_asked_for_them and unit.is_idle()
         for unit, _ in UNITS.owners(module)
     )
 
@@ -26,7 +26,7 @@ def editable_weights(layer: nn.Module, caller: str, override: str) -> Iterator[N
     """
     with contextlib.ExitStack() as stack:
         for unit, _ in UNITS.owners(layer):
-            if unit.is_idle() and not unit.unsharded.is_on_request:
+            if unit.is_idle() and not unit.unsharded.user_asked_for_them:
                 stack.enter_context(
                     unit.full_params.editing(f"{caller} of {UNITS.path(layer)}", override)
                 )

@@ -25,7 +25,7 @@ from ..core.unit.params import ParamInfo
 from ..patching.activation import ACTIVATION
 from ..patching.patcher import Patcher
 from .interception import defines, intercept, interceptor_at, stop_intercepting
-from .running import MEET_ONCE, Caller, meet_for, run_call
+from .running import MEETING_OF_GENERATE, Caller, meet_for, run_call
 from .watch.observers import WatchedTensors, watch
 from .watch.operation import Observer, Operation
 
@@ -83,7 +83,7 @@ def run_generate(module: nn.Module, body: Body, tensors: list[Any]) -> Any:
     unit = UNITS.around(module)
     if unit is None or not UNITS.owners(module):
         return body(tensors)  # the module has been cut out of the model
-    if unit.unsharded.is_on_request:
+    if unit.unsharded.user_asked_for_them:
         # The user has unsharded the weights. At most, they must be cast to fit the inner units'.
         return run_call(
             unit, functools.partial(unit.calls.run_inner, module), module, body, tensors, None
@@ -108,7 +108,7 @@ class _Generation:
         unit = self.unit
         try:
             pause_watching([unit], refresh_for="generate() in {}")
-            _running[unit], MEET_ONCE[unit] = self, self.meet_once
+            _running[unit], MEETING_OF_GENERATE[unit] = self, self.meet_once
             resume_watching([unit])
             with self._until_the_end:
                 output = body(tensors)
@@ -120,7 +120,7 @@ class _Generation:
         finally:
             pause_watching([unit])
             _running.pop(unit, None)
-            MEET_ONCE.pop(unit, None)
+            MEETING_OF_GENERATE.pop(unit, None)
             resume_watching([unit])
 
     def meet_once(self, process_groups: list[dist.ProcessGroup]) -> None:
@@ -137,7 +137,7 @@ class _Generation:
             shards = unit.params.sharded()
             to_watch = [shards[info.position] for info in infos]
         else:
-            to_watch = [] if unit.unsharded.is_on_request else unit.params.on_modules()
+            to_watch = [] if unit.unsharded.user_asked_for_them else unit.params.on_modules()
         self._watched.switch_on()  # generate() may hold one of FSDP1's earlier views
         self._watched = WatchedTensors(
             (tensor, _WeightObserver(self, info))

@@ -24,7 +24,7 @@ from ..core.tracing import recorded
 from ..core.unit import Unit
 from ..core.unit.calls import Body
 
-MEET_ONCE: dict[Unit, Callable[[list[dist.ProcessGroup]], None]] = {}
+MEETING_OF_GENERATE: dict[Unit, Callable[[list[dist.ProcessGroup]], None]] = {}
 """For each unit whose ``generate()`` is running, the function to call instead of ``meet_for``."""
 
 
@@ -51,14 +51,14 @@ def run_call(
     must be all-gathered, first wait for the unit's other ranks. ``caller`` describes the call in
     case they do not come; pass None to hold no meeting.
     """
-    if unit.full_params.are_plain:  # inside summon_full_params
+    if unit.full_params.are_summoned_as_plain:  # inside summon_full_params
         return body(tensors)
     with contextlib.ExitStack() as stack:
         if caller is not None:
             unit.backward.recover()
             if process_groups := unit.calls.process_groups_to_unshard_on(module):
-                if unit in MEET_ONCE:
-                    MEET_ONCE[unit](process_groups)
+                if unit in MEETING_OF_GENERATE:
+                    MEETING_OF_GENERATE[unit](process_groups)
                 else:
                     meet_for(unit, caller, module, process_groups)
                 stack.enter_context(recorded("all_gather_and_call", UNITS.path(module)))

@@ -113,7 +113,7 @@ def _join_the_backward(original: Function) -> Function:
                     unit.backward.reopen()
             elif (
                 handle._training_state is HandleTrainingState.BACKWARD_POST
-                and unit in unit.tree.shared
+                and unit in unit.tree.run_by_several_entries
             ):
                 unit.backward.reopen()
             is_frozen = not handle.flat_param.requires_grad

@@ -115,11 +115,11 @@ def _put_other_entries_back_to_wait(tree: Tree[Fsdp1Unit], reached: list[Fsdp1Un
 
     Their backward is yet to come, but this one may have prefetched them or changed their state.
     """
-    if tree.shared:
-        tree.shared.difference_update(reached)
-    for entry in list(tree.awaiting):
+    if tree.run_by_several_entries:
+        tree.run_by_several_entries.difference_update(reached)
+    for entry in list(tree.awaiting_backward):
         if entry in reached:
-            del tree.awaiting[entry]
+            del tree.awaiting_backward[entry]
             continue
         for unit in entry.subtree():
             is_in_pass = unit.fsdp.training_state is TrainingState.FORWARD_BACKWARD

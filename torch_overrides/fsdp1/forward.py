@@ -108,9 +108,11 @@ def _enter(original: Function, unit: Fsdp1Unit, args: Any, kwargs: Any) -> Any:
     if torch.is_grad_enabled() and (
         unit.nesting.is_stand_in
         or unit.calls.runs_inner_module
-        or any(not entry.nesting.has_always_been_root for entry in (unit, *tree.awaiting))
+        or any(not entry.nesting.has_always_been_root for entry in (unit, *tree.awaiting_backward))
     ):
-        tree.shared.update(inner for inner in units if inner.backward.is_expected())
+        tree.run_by_several_entries.update(
+            inner for inner in units if inner.backward.has_post_backward_hook()
+        )
     _prefetch_earlier_entries_alike(unit)
     forward, backward_follows = ForwardPass(unit), torch.is_grad_enabled()
     try:
@@ -138,10 +140,10 @@ def _prefetch_earlier_entries_alike(entry: Fsdp1Unit) -> None:
     Torch prefetches only those whose output needed a gradient. A rank on which that forward raised
     has no output to go by, and all ranks must issue the same all-gathers.
     """
-    for earlier in entry.tree.awaiting:
+    for earlier in entry.tree.awaiting_backward:
         if earlier is not entry:
             for unit in earlier.subtree():
-                if unit.backward.is_expected():
+                if unit.backward.has_post_backward_hook():
                     unit.fsdp._handle._needs_pre_backward_unshard = True
 
 

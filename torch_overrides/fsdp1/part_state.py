@@ -203,7 +203,10 @@ def _announce_saved_values(
     buffer_keys = {id(buffer): prefix + clean_tensor_name(name) for name, buffer in buffers}
     for unit in units:
         fsdp: FSDP = unit.fsdp
-        if unit.full_params.are_plain or fsdp._state_dict_type is StateDictType.LOCAL_STATE_DICT:
+        if (
+            unit.full_params.are_summoned_as_plain
+            or fsdp._state_dict_type is StateDictType.LOCAL_STATE_DICT
+        ):
             continue  # those values are the model's own tensors
         top: nn.Module = part if unit in outer else fsdp
         sources: dict[str, Any] = {

@@ -110,7 +110,7 @@ def _announce_summon(original: Function) -> Function:
         module: nn.Module, state: FSDP, writeback: bool, *args: Any, **kwargs: Any
     ) -> Iterator[None]:
         unit: Any = state.__dict__.get(UNIT)
-        is_first = unit is not None and unit.is_idle() and not unit.unsharded.is_on_request
+        is_first = unit is not None and unit.is_idle() and not unit.unsharded.user_asked_for_them
         with contextlib.ExitStack() as stack:
             if is_first:
                 if is_between_passes(unit):
@@ -119,7 +119,7 @@ def _announce_summon(original: Function) -> Function:
                 if unit.unsharded.watch is not None:
                     unit.unsharded.watch.end()  # torch itself writes back edits made in a summon
                 stack.enter_context(
-                    temporarily(unit.unsharded, why="it is summoned", is_on_request=True)
+                    temporarily(unit.unsharded, why="it is summoned", user_asked_for_them=True)
                 )
             stack.enter_context(original(module, state, writeback, *args, **kwargs))
             if is_first and writeback:

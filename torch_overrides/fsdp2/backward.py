@@ -85,7 +85,7 @@ def _finalise_every_unit(original: Function) -> Function:
                 _prepare_for_mixed_dtypes(param_group)
         if unit.tree.running_pass is not None and state_ctx.iter_forward_root is None:
             unit.tree.running_pass.end(backward_follows=True)
-        unit.tree.awaiting.clear()
+        unit.tree.awaiting_backward.clear()
         resume_watching(units)
         for tree_unit in units:
             while tree_unit.calls.weight_hooks:

@@ -162,5 +162,5 @@ def _is_chunked_loss(unit: Fsdp2Unit, args: Any) -> bool:
     return (
         hasattr(unit.state, "_force_complete_incomplete_states")
         and expects_backward(tensors_in(args))
-        and any(outer in outer.tree.awaiting for outer in unit.ancestors())
+        and any(outer in outer.tree.awaiting_backward for outer in unit.ancestors())
     )

@@ -131,7 +131,7 @@ def _announce_unshard(original: Function) -> Function:
         was_between_passes = is_between_passes(unit)
         try:
             pause_watching([unit], refresh_for="unshard() of {}")
-            unit.unsharded.is_on_request, unit.calls.has_unsharded = True, False
+            unit.unsharded.user_asked_for_them, unit.calls.unsharded_for_a_call = True, False
             unit.unsharded.call_before_reshard(
                 unit.unsharded.watch.end if unit.unsharded.watch else lambda: None
             )

@@ -35,7 +35,7 @@ class Backward(abc.ABC):
         """Make the unit idle after a ``torch.autograd.grad`` inside another unit's forward."""
 
     @abc.abstractmethod
-    def is_expected(self) -> bool:
+    def has_post_backward_hook(self) -> bool:
         """Return whether a forward has left a post-backward hook on the unit's parameter."""
 
     @abc.abstractmethod

@@ -57,7 +57,7 @@ class FullParams(abc.ABC):
     """Access to a unit's full weights, as ``unit.full_params``."""
 
     def __init__(self) -> None:
-        self.are_plain = False
+        self.are_summoned_as_plain = False
         """True inside our ``summon_full_params``, where the unit's modules run as plain ones."""
         self.on_state_dict: Callable[[SavedValue], None] | None = None
         """Called for each value of a state dict that is a clone, not the model's own tensor."""

@@ -21,9 +21,9 @@ class Tree(Generic[U]):
         """The tree's units; None until they are initialised. One attached later does not join."""
         self.running_pass: Any = None
         """The running ``ForwardPass`` of core/passes.py, or None."""
-        self.awaiting: weakref.WeakKeyDictionary[U, None] = weakref.WeakKeyDictionary()
+        self.awaiting_backward: weakref.WeakKeyDictionary[U, None] = weakref.WeakKeyDictionary()
         """The entry units whose backward has yet to come."""
-        self.shared: weakref.WeakSet[U] = weakref.WeakSet()
+        self.run_by_several_entries: weakref.WeakSet[U] = weakref.WeakSet()
         """The units that ran in more than one forward whose backward has yet to come (FSDP1)."""
         self.in_backward: dict[U, None] = {}
         """The units that the running backward has reached, with all below them."""

@@ -27,7 +27,7 @@ class Unsharded(abc.ABC):
     """Access to a unit's unsharded parameters, as ``unit.unsharded``."""
 
     def __init__(self) -> None:
-        self.is_on_request = False
+        self.user_asked_for_them = False
         """Whether the user unsharded the unit, by a summon or ``unshard()``. Torch's rules for
         edits then apply."""
         self.watch: Any = None

@@ -75,7 +75,7 @@ class ModelCopy:
         modules = [module for module in walk(top) if id(module) not in self._memo]
         self._reached.update((id(module), module) for module in modules)
         units = [unit for unit in map(UNITS.of, modules) if unit and unit not in self._copies]
-        is_plain = all(unit.full_params.are_plain for unit in units)
+        is_plain = all(unit.full_params.are_summoned_as_plain for unit in units)
         if not is_plain:
             self._refuse_what_cannot_be_copied(top, units)
         for module in modules:
@@ -106,12 +106,12 @@ class ModelCopy:
         name = UNITS.path(top)
         for unit in units:
             unit.backward.recover()
-            if unit.full_params.are_plain:
+            if unit.full_params.are_summoned_as_plain:
                 raise RuntimeError(
                     f"torch_overrides: cannot copy {name} while only a part of it is summoned. "
                     "Summon all of it for a plain copy, or none for a sharded one."
                 )
-            if not (unit.unsharded.is_on_request or is_between_passes(unit)):
+            if not (unit.unsharded.user_asked_for_them or is_between_passes(unit)):
                 raise RuntimeError(
                     f"torch_overrides: cannot copy {name} during a forward or a backward through "
                     f"{unit.path}. Copy it before or after."
@@ -148,7 +148,7 @@ class ModelCopy:
         state = dict(vars(module) if is_parametrized(module) else module.__getstate__())
         unit = UNITS.of(module)
         left_out = self._copies[unit].attributes_to_leave_out if unit in self._copies else ()
-        if unit is not None and unit.full_params.are_plain:
+        if unit is not None and unit.full_params.are_summoned_as_plain:
             left_out = tuple(name for name in state if name.startswith(_SHARDING_MARKS))
         for name in (*left_out, ROOT):
             state.pop(name, None)
@@ -200,7 +200,7 @@ class ModelCopy:
 
 def _is_summoned(module: nn.Module) -> bool:
     units = UNITS.within(module) if root_of(module) else [UNITS.around(module)]
-    return all(unit is not None and unit.full_params.are_plain for unit in units)
+    return all(unit is not None and unit.full_params.are_summoned_as_plain for unit in units)
 
 
 def _plain_class(module: nn.Module) -> type:

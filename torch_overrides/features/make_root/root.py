@@ -214,7 +214,10 @@ class MadeRoot:
         ]
 
     def _warn_of_new_parameters(self) -> None:
-        if self.stand_in.unit.full_params.are_plain or self._child_ids() == self._children:
+        if (
+            self.stand_in.unit.full_params.are_summoned_as_plain
+            or self._child_ids() == self._children
+        ):
             return
         self._plain = UNITS.plain(self.model)
         self._children = self._child_ids()
@@ -230,7 +233,7 @@ class MadeRoot:
             )
 
     def _run(self, _module: nn.Module, body: Body, tensors: list[Any]) -> Any:
-        if self.stand_in.unit.full_params.are_plain:
+        if self.stand_in.unit.full_params.are_summoned_as_plain:
             return body(tensors)
         if self.stand_in.unit.tree.running_pass is None:
             self._warn_of_new_parameters()

@@ -31,7 +31,7 @@ def summon_full_params(module: nn.Module, *, writeback: bool = True) -> Iterator
     """
     require_for(module, "summon_full_params", "fsdp1_entry", "fsdp2_entry")
     caller = f"summon_full_params({UNITS.path(module)})"
-    units = [unit for unit in _units_of(module) if not unit.full_params.are_plain]
+    units = [unit for unit in _units_of(module) if not unit.full_params.are_summoned_as_plain]
     with contextlib.ExitStack() as stack:
         if not writeback and (_units_of(module) or UNITS.around(module)):
             stack.enter_context(_restoring_other_tensors(module, units))
@@ -73,9 +73,9 @@ def lacks_full_weights(module: nn.Module) -> bool:
     outside = [unit for unit, _ in UNITS.owners_outside(module)]
     return any(
         unit.params.are_dtensors
-        or (unit in outside and unit.params.are_flat() and not unit.unsharded.is_on_request)
+        or (unit in outside and unit.params.are_flat() and not unit.unsharded.user_asked_for_them)
         for unit, _ in UNITS.owners(module)
-        if not unit.full_params.are_plain
+        if not unit.full_params.are_summoned_as_plain
     )
 
 
@@ -89,7 +89,7 @@ def full_on_the_cpu(
     method of ``module`` to name in errors. ``override`` and ``unless`` are passed to ``meet``.
     """
     caller = f"{UNITS.path(module)}.{name}()"
-    units = [unit for unit in _units_of(module) if not unit.full_params.are_plain]
+    units = [unit for unit in _units_of(module) if not unit.full_params.are_summoned_as_plain]
     _meet(units, caller, override, unless)
     weights = []
     for unit in units:
@@ -115,7 +115,7 @@ def _meet(
     """
     for unit in units:
         unit.backward.recover()
-        if not (unit.unsharded.is_on_request or is_between_passes(unit)):
+        if not (unit.unsharded.user_asked_for_them or is_between_passes(unit)):
             raise RuntimeError(
                 f"torch_overrides: {caller} cannot run during a forward or a backward through "
                 f"{unit.path}. There, use torch_overrides.get_full_parameter."

@@ -97,7 +97,9 @@ def shown_as_plain(weights: list[PlainWeights], caller: str) -> Iterator[None]:
             stack.enter_context(unit_weights.shown(caller))
         for stand_in in stand_ins:
             stack.enter_context(
-                temporarily(stand_in.full_params, why="some of its units are", are_plain=True)
+                temporarily(
+                    stand_in.full_params, why="some of its units are", are_summoned_as_plain=True
+                )
             )
         refusal = _RefuseBackward(caller)
         WATCHERS.insert(0, refusal)
@@ -114,8 +116,12 @@ def _switched_off(unit: Unit) -> Iterator[None]:
         for table, key in sharding_hooks(module, FORWARD_TABLES)
     ]
     with contextlib.ExitStack() as stack:
-        stack.enter_context(temporarily(unit.full_params, why="it is summoned", are_plain=True))
-        stack.enter_context(temporarily(unit.unsharded, why="it is summoned", is_on_request=True))
+        stack.enter_context(
+            temporarily(unit.full_params, why="it is summoned", are_summoned_as_plain=True)
+        )
+        stack.enter_context(
+            temporarily(unit.unsharded, why="it is summoned", user_asked_for_them=True)
+        )
         stack.enter_context(unit.full_params.bypassing_fsdp())
         for table, key, _ in hooks:
             table[key] = do_nothing  # replaced, not removed: the user may add and remove others
@@ -153,5 +159,5 @@ class _RefuseBackward(Watcher):
         if not in_backward():
             return
         for unit in units:
-            if unit.full_params.are_plain and not unit.nesting.is_stand_in:
+            if unit.full_params.are_summoned_as_plain and not unit.nesting.is_stand_in:
                 _refuse(unit.path, self._caller)

@@ -7,7 +7,7 @@ edit of an unsharded parameter is written back to the local shard at once. All r
 statements, so all see the same edits without communicating, even a rank whose shard is empty. The
 watch is paused during a pass, which therefore sees ordinary unsharded parameters.
 
-For example, a validation leaves an EMA teacher's root kept, so ``teacher.parameters()`` yields
+For example, a validation leaves an FSDP2 teacher's root kept, so ``teacher.parameters()`` yields
 unsharded parameters. This is how ``average.lerp_(current, 0.1)`` then reaches the teacher's shard:
 
 1. As each forward ends, ``StaleWeights.resume`` (passes.py) resumes the unit's ``Watch``

@@ -45,7 +45,7 @@ def parameters_to_clip(parameters: list[torch.Tensor]) -> list[torch.Tensor]:
     for unit in dict.fromkeys(weight.unit for weight in map(weight_of, hidden) if weight):
         # With no DTensor in the list and no backward awaited, one rank alone may be clipping its
         # own unsharded parameters, and must not wait for the others.
-        if has_dtensors or unit.tree.awaiting:
+        if has_dtensors or unit.tree.awaiting_backward:
             reduce_unnoticed_gradients(unit, "Clipping")
     return [
         param if param.is_leaf and param.grad is not None else shard
@@ -106,7 +106,7 @@ def _unsharded_on_request() -> dict[int, torch.Tensor]:
     return {
         id(unsharded): weight.parameter
         for watch in WATCHES
-        if watch.unit.unsharded.is_on_request
+        if watch.unit.unsharded.user_asked_for_them
         for unsharded, weight in zip(watch.unit.unsharded.params(), watch.unit.params.weights)
     }
 

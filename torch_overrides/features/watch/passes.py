@@ -94,7 +94,7 @@ def _catch_up_with_edits(watch: Watch) -> bool:
     """Catch up with edits that no torch function showed, and return whether the unit is stale."""
     edits = watch.shard_edits
     assert edits is not None
-    if edits.are_known():
+    if edits.has_known_edit():
         return True
     if edits.may_be_unseen:
         watch.write_back()

@@ -62,7 +62,7 @@ class ShardEdits:
     def _current_storages(self) -> list[int]:
         return [shard.untyped_storage()._cdata for shard in self._plain_shards]
 
-    def are_known(self) -> bool:
+    def has_known_edit(self) -> bool:
         """Whether there was an edit that all ranks have seen."""
         return (
             self.edit_was_seen

@@ -62,7 +62,7 @@ class Watch:
         elif self.shard_edits is None:
             self.shard_edits = ShardEdits(self.unit, self._was_aliased)
         self._was_aliased = True
-        params = [] if self.unit.unsharded.is_on_request else self.unit.unsharded.params()
+        params = [] if self.unit.unsharded.user_asked_for_them else self.unit.unsharded.params()
         if list(map(id, params)) != list(map(id, self._unsharded_params)):
             if params and is_kept:
                 # FSDP1 has made new views. The earlier ones are still valid, so they stay watched.
@@ -124,7 +124,7 @@ class Watch:
         before, self._versions_at_resume = self._versions_at_resume, []
         if not before or (now := self._current_versions()) == before:
             return
-        if self.shard_edits is not None and not self.shard_edits.are_known():
+        if self.shard_edits is not None and not self.shard_edits.has_known_edit():
             for (_, write_back), old, new in zip(self._counted, before, now):
                 if old != new and not write_back.was_edited:
                     self._touched[write_back] = None
@@ -192,7 +192,11 @@ class Watch:
             is_unedited = (
                 weight.unsharded_version() == version and not observer.write_back.was_edited
             )
-            if in_unsharded is not None and is_unedited and not self.unit.unsharded.is_on_request:
+            if (
+                in_unsharded is not None
+                and is_unedited
+                and not self.unit.unsharded.user_asked_for_them
+            ):
                 local_shard = weight.local_shard().to(in_unsharded)
                 is_equal = local_shard.isclose(in_unsharded, 0, 0, equal_nan=True)
                 differs.append(is_equal.logical_not().any())

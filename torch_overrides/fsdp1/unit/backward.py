@@ -94,7 +94,7 @@ class Fsdp1Backward(Backward):
                     param.grad = None
         tree.in_backward = {}
 
-    def is_expected(self) -> bool:
+    def has_post_backward_hook(self) -> bool:
         handle = self._fsdp._handle
         return handle is not None and HOOK_STATE in handle.flat_param.__dict__
 

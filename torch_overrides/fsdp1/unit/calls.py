@@ -49,7 +49,7 @@ class Fsdp1Calls(Calls):
 
     def can_run_directly(self) -> bool:
         unit = self._unit
-        if unit.forward.is_running() or unit.full_params.are_plain:
+        if unit.forward.is_running() or unit.full_params.are_summoned_as_plain:
             return True
         return unit.full_params.are_summoned() and len(unit.subtree()) == 1
 

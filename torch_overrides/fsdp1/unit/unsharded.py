@@ -29,7 +29,7 @@ class Fsdp1Unsharded(Unsharded):
             if (handle := unit.fsdp._handle) is not None
             and (unsharded := handle.flat_param.__dict__.get("_full_param_padded")) is not None
             and unsharded.untyped_storage().size() > 0
-            and not unit.unsharded.is_on_request
+            and not unit.unsharded.user_asked_for_them
         ]
 
     def call_before_reshard(self, callback: Callable[[], None]) -> None:

@@ -66,7 +66,7 @@ class Fsdp2Backward(Backward):
                 param_group.reshard()  # does nothing unless reshard_after_forward is set
             param_group._training_state = IDLE
 
-    def is_expected(self) -> bool:
+    def has_post_backward_hook(self) -> bool:
         return False  # FSDP2's hooks are all on the autograd graph
 
     def recover(self) -> None:

@@ -34,13 +34,13 @@ class Fsdp2Calls(Calls):
         self._unit, self._state = unit, unit.state
         self.runs_inner_module = False
         """Whether a module inside the unit is running as if from within its forward."""
-        self.has_unsharded = False
+        self.unsharded_for_a_call = False
         """Whether the weights are unsharded only because an inner call needed them."""
         self.weight_hooks: list[RemovableHandle] = []
         """Our hooks on the unsharded parameters, until the next backward."""
 
     def can_run_directly(self) -> bool:
-        return self._unit.forward.is_running() or self._unit.full_params.are_plain
+        return self._unit.forward.is_running() or self._unit.full_params.are_summoned_as_plain
 
     def process_groups_to_unshard_on(self, module: nn.Module) -> list[dist.ProcessGroup]:
         if self._state._training_state is not IDLE:
@@ -85,7 +85,7 @@ class Fsdp2Calls(Calls):
         to_unshard = [
             param_group for param_group in param_groups_of(state) if needs_unshard(param_group)
         ]
-        self.has_unsharded |= bool(to_unshard)
+        self.unsharded_for_a_call |= bool(to_unshard)
         unit.unsharded.keep_buffers_writable()
         try:
             with self._deferring_reshard():
@@ -100,7 +100,7 @@ class Fsdp2Calls(Calls):
         return state._register_pre_backward_hook(output)
 
     def has_full_weights(self) -> bool:
-        return not self.has_unsharded and all(
+        return not self.unsharded_for_a_call and all(
             param_group.is_unsharded for param_group in param_groups_of(self._state)
         )
 
@@ -125,14 +125,14 @@ class Fsdp2Calls(Calls):
             if needs_unshard(param_group)
         ]
         # A subclass with its own forward may compute in float32 on purpose, and can on stock torch.
-        is_customised = is_strict_about_dtypes(module) and not has_torchs_forward(module)
-        is_customised &= not self.has_unsharded and (in_backward() or not to_unshard)
-        if is_customised:
+        may_choose_its_dtype = is_strict_about_dtypes(module) and not has_torchs_forward(module)
+        may_choose_its_dtype &= not self.unsharded_for_a_call and (in_backward() or not to_unshard)
+        if may_choose_its_dtype:
             body = casting_only_where_torch_refuses(body, self._state._mp_policy)
-        if not to_unshard and not self.has_unsharded and not in_backward():
+        if not to_unshard and not self.unsharded_for_a_call and not in_backward():
             return self._run_inner_as_on_stock(module, body, tensors)
         (tensors,), _ = on_device((tensors,), {}, self._state._device)
-        if not is_customised:
+        if not may_choose_its_dtype:
             tensors = self._unit.forward.cast_inputs(tensors)
         for param_group in to_unshard:
             if param_group.post_forward_mesh_info is not None:
@@ -151,7 +151,7 @@ class Fsdp2Calls(Calls):
             tensors = unit.forward.cast_inputs(tensors)
         entries = (unit, *unit.ancestors())
         if expects_backward(tensors_in(tensors)) and any(
-            entry in entry.tree.awaiting for entry in entries
+            entry in entry.tree.awaiting_backward for entry in entries
         ):
             # An earlier forward still awaits its backward, which reduces all gradients at once.
             # A head that is called in chunks is an example.
@@ -178,7 +178,7 @@ class Fsdp2Calls(Calls):
         """Have a backward reduce the gradients even if it comes through no output of any unit."""
         # If an inner call unsharded the weights, hook them under no_grad too: they may be used
         # as tensors afterwards.
-        if (torch.is_grad_enabled() or self.has_unsharded) and not self.weight_hooks:
+        if (torch.is_grad_enabled() or self.unsharded_for_a_call) and not self.weight_hooks:
             hook = functools.partial(_join_backward, weakref.ref(self._unit))
             unsharded_params = [param._unsharded_param for param in self._unit.params.fsdp_params()]
             torch.utils.hooks.unserializable_hook(hook)
@@ -198,7 +198,9 @@ def _join_backward(unit_ref: weakref.ref[Fsdp2Unit], _gradient: torch.Tensor) ->
     """Queue FSDP's final callback, which reduces the gradient of an unsharded parameter."""
     if (unit := unit_ref()) is None:
         return
-    is_expected = unit.state._state_ctx.post_backward_final_callback_queued or unit.tree.awaiting
+    is_expected = (
+        unit.state._state_ctx.post_backward_final_callback_queued or unit.tree.awaiting_backward
+    )
     reduces = any(param_group.reduce_grads for param_group in param_groups_of(unit.state))
     if reduces and not is_expected and unit.calls.has_full_weights():
         meet_to_reduce(unit)  # on stock torch, one rank could run this backward alone

@@ -60,7 +60,7 @@ class Fsdp2Forward(Forward):
         if caller_args is not None and unit.is_idle() and len(hook_args) == 3:
             self.check_arguments(unit, caller_args, hook_args[:2], hook_args[2])
         state, state_ctx = self._state, self._state._state_ctx
-        unit.calls.has_unsharded = False
+        unit.calls.unsharded_for_a_call = False
         if state._training_state is not FORWARD or state_ctx.iter_forward_root not in (state, None):
             return  # the forward has finished, or the entry unit may yet catch the exception
         if in_backward():

@@ -93,7 +93,7 @@ class Fsdp2Unsharded(Unsharded):
     def _reshard(self, param_group: FSDPParamGroup, name: str) -> None:
         self.stop_announcing_reshards()
         self._before_reshard()
-        self.is_on_request = False
+        self.user_asked_for_them = False
         getattr(param_group, name)()
 
     def stop_announcing_reshards(self) -> None:
