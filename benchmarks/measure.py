@@ -39,7 +39,8 @@ def warmed(action: Action, active: bool = True) -> Setup:
     @contextlib.contextmanager
     def setup() -> Iterator[Action]:
         with overrides(active):
-            action()
+            for _ in range(2):  # the checks for mistakes run in the first two steps
+                action()
             yield action
 
     return setup
