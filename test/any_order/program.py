@@ -21,6 +21,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 import torch_overrides
 from harness.case import device
+from harness.features import FEATURES
 from harness.models import WIDTH, low_precision, part_of, wrap
 from harness.recording import collectives_so_far, meetings_of
 from harness.twins import Twins, assert_same_state, from_every_rank, fsdp2_groups, gathered_units
@@ -454,6 +455,8 @@ class Program:
 
     def resume(self):
         self.step()
+        if self._drawn[4] and not FEATURES["checkpoints_of_empty_shards"]:
+            return
         weights, fresh = get_model_state_dict(self.twins.model), Program(*self._drawn)
         for _ in range(self.wrappings):
             fresh.wrap_again()

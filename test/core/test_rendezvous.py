@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks.meetings import attend_together, start_job, start_store, store_operations
 
-pytestmark = pytest.mark.standalone
+pytestmark = [pytest.mark.standalone, pytest.mark.needs("stores_on_threads")]
 RANKS = [0, 1, 2]
 
 

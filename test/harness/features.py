@@ -39,6 +39,10 @@ FEATURES = {
     "unused_params": hasattr(getattr(fsdp, "FSDPModule", None), "set_reduce_scatter_unused_params"),
     "fused_optimizers": hasattr(torch, "_fused_adagrad_") or DEVICE_TYPE == "cuda",
     "engine_run_backward": hasattr(torch.autograd, "_engine_run_backward"),
+    # Older releases of a store build their answer without the GIL, which crashes among threads.
+    "stores_on_threads": torch.__version__ >= "2.6",
+    # Older releases of DCP raise for a rank that holds nothing of a ShardedTensor.
+    "checkpoints_of_empty_shards": torch.__version__ >= "2.6",
     "storage_use_count": hasattr(torch._C, "_storage_Use_Count"),
     # Older releases cannot gather fake tensors.
     "fake_collectives": torch.__version__ >= "2.13",
