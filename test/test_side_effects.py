@@ -58,6 +58,7 @@ class TestSideEffects(RankTest):
         torch_overrides.revert()
         self.assertEqual(ours, self.graphs_of_a_compiled_wrapper(api))
 
+    @pytest.mark.slow
     @pytest.mark.standalone
     @parametrize("api", apis())
     @parametrize("whole", [True, False])

@@ -113,6 +113,7 @@ def without_noticing_stale_weights():
     Fsdp1Unsharded.reshard = lambda self: None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("prepare", "api", "symptom"),
     [

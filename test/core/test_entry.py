@@ -73,6 +73,7 @@ class TestEntry(RankTest):
                 twins.infer(through(name))
                 twins.assert_freed_as_set()
 
+    @pytest.mark.slow
     @parametrize("api", apis())
     def test_several_entries_in_one_loss(self, api):
         for config, call in itertools.product(configs(api), SEVERAL_ENTRIES):
@@ -81,6 +82,7 @@ class TestEntry(RankTest):
             twins.train(steps=1)
             twins.train(call, steps=1)
 
+    @pytest.mark.slow
     @parametrize("api", apis())
     def test_separate_backwards_in_either_order(self, api):
         for config, other, order in itertools.product(CONFIGS[api], ("decoder", ""), (1, -1)):
@@ -114,6 +116,7 @@ class TestEntry(RankTest):
                 self.assertLessEqual({kind for kind, _ in log}, {"allgather"})
                 twins.train(through(last), steps=1)
 
+    @pytest.mark.slow
     @parametrize("api", apis())
     def test_frozen_units(self, api):
         def frozen(name):
@@ -128,6 +131,7 @@ class TestEntry(RankTest):
             for call in (through("encoder"), through(), part_then_whole, whole_then_part):
                 twins.train(call, steps=1)
 
+    @pytest.mark.slow
     @parametrize("api", BOTH)
     @parametrize("reentrant", [False, True])
     def test_checkpointed_part(self, api, reentrant):
@@ -185,6 +189,7 @@ class TestEntry(RankTest):
                     remaining = iter(wanted)
                     self.assertTrue(all(each in remaining for each in ours), "the order differs")
 
+    @pytest.mark.slow
     @fault("TrainingState.FORWARD")
     @parametrize("api", apis())
     def test_an_exception_in_forward(self, api):

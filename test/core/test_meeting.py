@@ -5,6 +5,7 @@ import functools
 import os
 import time
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
@@ -60,6 +61,7 @@ class TestMeeting(RankTest):
             model.generate(torch.ones(5, device=device()))
         del os.environ["TORCH_OVERRIDES_TIMEOUT"]
 
+    @pytest.mark.slow
     @parametrize("api", apis())
     def test_ranks_that_come_one_after_another_never_pair_up(self, api):
         twins = Twins(api)

@@ -3,6 +3,7 @@
 import contextlib
 import os
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -118,6 +119,7 @@ class TestDisagreement(RankTest):
             with impatient(), self.assertRaisesRegex(RuntimeError, "reducing the gradients of Net"):
                 loss.backward()
 
+    @pytest.mark.slow
     @parametrize("api", apis())
     def test_no_false_alarm_and_no_cost_when_off(self, api):
         self.assertEqual(meetings_of(Twins(api).train), 0)

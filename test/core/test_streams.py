@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
@@ -163,6 +164,7 @@ class TestStreams(RankTest):
         for name in ("_wait_for_computation_stream", "_no_dispatch_record_stream"):
             self.assertTrue(races(lambda: without(name)), name)
 
+    @pytest.mark.slow
     @standalone
     @parametrize("api", apis())
     def test_each_wait_of_ours_ends_a_race(self, api):

@@ -2,6 +2,7 @@
 
 import itertools
 
+import pytest
 import torch
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
@@ -96,6 +97,7 @@ class TestAveraging(RankTest):
             assert_in_full_precision(teacher)
         teacher.infer()
 
+    @pytest.mark.slow
     @needs("fsdp2")
     def test_shadows_that_are_cloned_after_a_validation(self):
         updates = UPDATES[:-1]  # torch drops what is assigned to a DTensor that is no shard

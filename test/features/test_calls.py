@@ -7,6 +7,7 @@ import os
 import pickle
 import weakref
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -60,6 +61,7 @@ def kinds(action):
 
 @instantiate_parametrized_tests
 class TestCalls(RankTest):
+    @pytest.mark.slow
     @parametrize("api", apis())
     def test_at_any_time(self, api):
         more = [{"forward_prefetch": True} if api == 1 else {"reshard_after_forward": True}]

@@ -4,6 +4,7 @@ import itertools
 import math
 import os
 
+import pytest
 import torch
 from torch import nn
 from torch.nn.utils import clip_grad_norm_ as aliased
@@ -22,6 +23,7 @@ from torch_overrides import clip_grad_norm_, no_sync
 
 @instantiate_parametrized_tests
 class TestClipping(RankTest):
+    @pytest.mark.slow
     @fault("Scalars are not close|DTensor")
     @parametrize("api", apis())
     def test_models_and_parts(self, api):

@@ -5,6 +5,7 @@ import gc
 import pickle
 import weakref
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -57,6 +58,7 @@ class TestDeepcopy(RankTest):
         twins.assert_same()
         return copies[0]
 
+    @pytest.mark.slow
     @parametrize("api", apis())
     def test_at_any_time_between_passes(self, api):
         for options in CONFIGS[api]:

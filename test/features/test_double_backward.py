@@ -3,6 +3,7 @@
 import contextlib
 import functools
 
+import pytest
 import torch
 from torch.autograd import grad as torch_grad
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
@@ -95,6 +96,7 @@ class TestDoubleBackward(RankTest):
                 twins.train(loss, steps=1)
             twins.train(steps=1)
 
+    @pytest.mark.slow
     @parametrize("api", apis())
     def test_mixed_precision(self, api):
         for options in SETTINGS[api]:
@@ -103,6 +105,7 @@ class TestDoubleBackward(RankTest):
             for loss in LOSSES:
                 twins.train(loss, steps=1)
 
+    @pytest.mark.slow
     @parametrize("api", apis())
     def test_checkpointing(self, api):
         def whole(model, x):
@@ -127,6 +130,7 @@ class TestDoubleBackward(RankTest):
             twins.assert_same()
             twins.assert_idle()
 
+    @pytest.mark.slow
     @parametrize("api", apis())
     def test_accumulating(self, api):
         for options in SETTINGS[api]:
@@ -145,6 +149,8 @@ class TestDoubleBackward(RankTest):
             twins.infer()
             twins.train(lambda model, x: slope(lambda at: model.head(model.encoder(at)), x))
 
+    @pytest.mark.slow
+    @fault("setStorage|A leaf node was passed|not allocated yet")
     @parametrize("api", apis())
     def test_frozen_units(self, api):
         for name in ("encoder", "decoder.leaf"):

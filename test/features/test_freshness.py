@@ -4,6 +4,7 @@ import functools
 import itertools
 import os
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -53,6 +54,7 @@ def kinds(action):
 
 @instantiate_parametrized_tests
 class TestEdits(RankTest):
+    @pytest.mark.slow
     @parametrize("api", apis())
     def test_after_any_forward_with_no_backward(self, api):
         for config in (*CONFIGS[api], low_precision(api, torch.float32)):

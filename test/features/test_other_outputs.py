@@ -8,6 +8,7 @@ import functools
 import gc
 import weakref
 
+import pytest
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook
@@ -92,6 +93,7 @@ class TestHookedActivations(RankTest):
                     call = functools.partial(captured, name, **how)
                     twins.train(call, steps=1, resharded=not options)
 
+    @pytest.mark.slow
     @parametrize("api", apis())
     def test_two_forwards_mixed_precision_and_checkpointing(self, api):
         def checkpointed(model, x):

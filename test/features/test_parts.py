@@ -2,6 +2,7 @@
 
 import itertools
 
+import pytest
 import torch
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
     apply_activation_checkpointing,
@@ -26,6 +27,7 @@ NAMES = ("head", "branch", "encoder.1", "decoder.mix", "")
 
 @instantiate_parametrized_tests
 class TestNamedParts(RankTest):
+    @pytest.mark.slow
     @parametrize("api", apis())
     def test_get_then_set_full_tensors(self, api):
         for config, name in itertools.product(CONFIGS[api], NAMES):

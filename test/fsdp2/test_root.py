@@ -2,6 +2,7 @@
 
 import itertools
 
+import pytest
 from torch import nn
 from torch.testing._internal.common_utils import run_tests
 
@@ -19,6 +20,7 @@ def with_grouped_ends(net, api, **options):
 
 @needs("fsdp2")
 class TestFullyShard(RankTest):
+    @pytest.mark.slow
     def test_one_module_of_a_grouped_unit(self):
         for config, name in itertools.product(FSDP2_CONFIGS, ("head", "branch", "branch.1")):
             for first in ("infer", "train"):

@@ -5,7 +5,7 @@ import functools
 import gc
 import importlib
 import logging
-import multiprocessing
+import multiprocessing.connection
 import os
 import shutil
 import warnings
@@ -105,6 +105,13 @@ class RankTest(common_fsdp.FSDPTest):
             return context.Process(target=target if is_forked else by_name, **options)
 
         self._start_processes(make_process)
+
+    def _join_processes(self, test):
+        # Torch looks only every 0.1 s, which adds up over the suite. It still enforces the timeout.
+        if multiprocessing.connection.wait([each.sentinel for each in self.processes], timeout=5):
+            for process in self.processes:
+                process.join(0.1)
+        super()._join_processes(test)
 
     def tearDown(self):
         super().tearDown()
