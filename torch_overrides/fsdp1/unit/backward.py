@@ -37,7 +37,9 @@ class Fsdp1Backward(Backward):
 
     def keep_unsharded(self) -> None:
         handle = self._fsdp._handle
-        if handle._training_state is HandleTrainingState.BACKWARD_POST:
+        # Torch 2.2 reshards a frozen unit without changing its training state.
+        has_resharded = handle._ran_pre_backward_hook and handle.needs_unshard()
+        if has_resharded or handle._training_state is HandleTrainingState.BACKWARD_POST:
             self.reopen()
         self.prepare()
         if self._unit.tree.running_pass is not None:
