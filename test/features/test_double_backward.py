@@ -9,6 +9,7 @@ from torch.autograd import grad as torch_grad
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
     apply_activation_checkpointing,
 )
+from torch.distributed.fsdp import ShardingStrategy
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
@@ -197,6 +198,17 @@ class TestDoubleBackward(RankTest):
             self.assertFalse(any(gathered_units(twins.model)))
             self.assertEqual(len(collectives_of(twins.backward)), step)
             twins.step()
+        twins.assert_same()
+
+    @control
+    def test_a_gradient_for_an_input_does_not_reduce_the_weights_again(self):
+        options = {
+            **low_precision(1, torch.float32),
+            "sharding_strategy": ShardingStrategy.NO_SHARD,
+        }
+        twins = Twins(1, wide_net(1), tolerance=1e-4, **options)
+        twins.backward()
+        self.assertEqual(collectives_of(lambda: slope(twins.model, twins.batches()[0])), [])
         twins.assert_same()
 
     @needs("engine_run_backward")

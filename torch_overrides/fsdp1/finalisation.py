@@ -7,6 +7,7 @@ from torch.distributed.fsdp import _runtime_utils
 from torch.distributed.fsdp._common_utils import HandleTrainingState, TrainingState
 from torch.distributed.fsdp._flat_param import FlatParameter, FlatParamHandle
 
+from ..core.backward import GRAD_CALL
 from ..core.passes import resume_watching
 from ..core.unit.tree import Tree
 from .unit import Fsdp1Unit
@@ -66,7 +67,9 @@ def _reduce_and_note_gradients(tree: Tree[Fsdp1Unit], reached: list[Fsdp1Unit]) 
         handle._needs_pre_forward_unshard = False  # set by a root that was recomputed
         # Casting or moving a parameter replaces its AccumulateGrad, and only the first has a hook.
         may_lack_hook = handle._uses_param_mixed_precision or handle._offload_params
-        if handle._training_state is _PRE and (may_lack_hook or unit.backward.reduces_at_the_end):
+        is_due = may_lack_hook or unit.backward.reduces_at_the_end
+        # torch.autograd.grad adds to no gradient, so it leaves nothing to reduce.
+        if handle._training_state is _PRE and is_due and GRAD_CALL.reached is None:
             _reduce_now(unit)
         unit.backward.reduces_at_the_end = False
         unit.gradients.are_unclipped = has_gradient = handle._training_state is _POST
