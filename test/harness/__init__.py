@@ -36,7 +36,7 @@ import torch_overrides  # noqa: E402
 
 if TARGET == "overrides":
     torch_overrides.apply(strict=True)
-elif TARGET == "stock":
+else:
     from .stock import use_torchs_nearest_calls
 
     use_torchs_nearest_calls()
