@@ -13,7 +13,7 @@ from ...core.tracing import log_once
 from ...core.unit import Unit
 from ...core.unit.weights import weight_of
 from .operation import observer_of
-from .unit_watch import WATCHES
+from .unit_watch import WATCHES, WATCHES_OF_KEPT_UNITS
 from .unsharded import UnshardedParam
 
 _SHARDS_INSTEAD = (
@@ -114,12 +114,12 @@ def _unsharded_on_request() -> dict[int, torch.Tensor]:
 def _kept_units(optimizer: torch.optim.Optimizer) -> dict[Unit, list[torch.Tensor]]:
     """Return the optimizer's parameters that belong to kept units, by unit."""
     found: dict[Unit, list[torch.Tensor]] = {}
+    if not WATCHES_OF_KEPT_UNITS:
+        return found
     for param_group in optimizer.param_groups:
         for weight in filter(None, map(weight_of, param_group["params"])):
-            if (
-                weight.unit.unsharded.watch is not None
-                and weight.unit.unsharded.watch.shard_edits is not None
-            ):
+            watch = weight.unit.unsharded.watch
+            if watch is not None and watch.shard_edits is not None:
                 found.setdefault(weight.unit, []).append(weight.parameter)
     return found
 

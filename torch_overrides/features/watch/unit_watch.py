@@ -23,6 +23,8 @@ from .write_back import WriteBack
 
 WATCHES: weakref.WeakSet[Watch] = weakref.WeakSet()
 """Empty in a process that has never kept a unit, so that our wrappers can skip their work."""
+WATCHES_OF_KEPT_UNITS: weakref.WeakSet[Watch] = weakref.WeakSet()
+"""Empty after a usual backward, so that an optimizer step need not look at its parameters."""
 
 
 class Watch:
@@ -61,6 +63,7 @@ class Watch:
             self.end()
         elif self.shard_edits is None:
             self.shard_edits = ShardEdits(self.unit, self._was_aliased)
+            WATCHES_OF_KEPT_UNITS.add(self)
         self._was_aliased = True
         params = [] if self.unit.unsharded.user_asked_for_them else self.unit.unsharded.params()
         if list(map(id, params)) != list(map(id, self._unsharded_params)):
@@ -108,6 +111,7 @@ class Watch:
             self._find_unseen_edits()
         edits, self.shard_edits = self.shard_edits, None
         if edits is not None:
+            WATCHES_OF_KEPT_UNITS.discard(self)
             edits.close()
         with torch._C.DisableTorchFunctionSubclass():
             while self._touched:
