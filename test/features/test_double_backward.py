@@ -20,8 +20,8 @@ from torch.utils.checkpoint import checkpoint
 import torch_overrides
 from harness.case import RankTest, apis, control, fault, needs
 from harness.models import (
-    CONFIGS,
     DEFAULT,
+    SETTINGS,
     Block,
     Leaf,
     Net,
@@ -34,8 +34,6 @@ from harness.models import (
 )
 from harness.recording import collectives_of
 from harness.twins import Twins, gathered_units
-
-SETTINGS = {1: [{}, *CONFIGS[1]], 2: [*CONFIGS[2], {"reshard_after_forward": True}]}
 
 
 def slope(function, x, create_graph=True):

@@ -22,7 +22,7 @@ from torch.utils.checkpoint import checkpoint
 import torch_overrides
 from harness.case import RankTest, apis, control, needs
 from harness.models import (
-    CONFIGS,
+    SETTINGS,
     WIDTH,
     Block,
     Net,
@@ -34,8 +34,6 @@ from harness.models import (
 )
 from harness.recording import collectives_of
 from harness.twins import Twins
-
-SETTINGS = {1: [{}, *CONFIGS[1]], 2: [*CONFIGS[2], {"reshard_after_forward": True}]}
 
 
 class Gated(Block):

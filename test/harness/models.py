@@ -76,6 +76,8 @@ if IS_QUICK:  # each strategy once; the tests that name no options cover FULL_SH
     FSDP1_CONFIGS = [FSDP1_CONFIGS[at] for at in (1, 2, 5)]
 FSDP2_CONFIGS = [{}, {"reshard_after_forward": False}]
 CONFIGS = {1: FSDP1_CONFIGS, 2: FSDP2_CONFIGS}
+# CONFIGS, and also FSDP1's defaults and an FSDP2 root that reshards.
+SETTINGS = {1: [{}, *CONFIGS[1]], 2: [*CONFIGS[2], {"reshard_after_forward": True}]}
 # After a forward, these leave the root gathered, and every unit.
 DEFAULT = {1: {"use_orig_params": True}, 2: {}}
 KEEP = {

@@ -98,13 +98,13 @@ def _for_each(
 
 
 def _prepare(unit: Unit) -> None:
-    if GRAD_CALL.reached is not None and unit.backward.has_weights():
-        GRAD_CALL.reached[unit] = None  # on stock torch, one rank can do this alone
-    elif unit.backward.has_weights():
-        unit.backward.prepare()
-    else:
+    if not unit.backward.has_weights():
         with recorded("all_gather_for_backward", unit.path):
             unit.backward.prepare()
+    elif GRAD_CALL.reached is not None:
+        GRAD_CALL.reached[unit] = None  # on stock torch, one rank can do this alone
+    else:
+        unit.backward.prepare()
 
 
 def _search(objects: list[object]) -> list[torch.Tensor]:

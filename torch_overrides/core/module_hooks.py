@@ -39,13 +39,15 @@ def has_users_forward_hooks(module: nn.Module) -> bool:
     Torch's own, as for tensor parallelism or weight norm, keep no activation for a loss.
     """
     tables = (module._forward_hooks, module._forward_pre_hooks, _global_forward_hooks)
-    sources = (_source_of(hook) for table in tables for hook in table.values())
-    return any(not source.startswith(("torch.", "torch_overrides.")) for source in sources)
+    return any(_is_the_users(hook) for table in tables for hook in table.values())
 
 
 def has_users_pre_hooks(module: nn.Module) -> bool:
-    sources = map(_source_of, module._forward_pre_hooks.values())
-    return any(not source.startswith(("torch.", "torch_overrides.")) for source in sources)
+    return any(map(_is_the_users, module._forward_pre_hooks.values()))
+
+
+def _is_the_users(hook: object) -> bool:
+    return not _source_of(hook).startswith(("torch.", "torch_overrides."))
 
 
 def _source_of(hook: object) -> str:

@@ -90,9 +90,9 @@ def groups_chosen_by_ndim(optimizer: Optimizer) -> str | None:
         for param_group in optimizer.param_groups
         if param_group.get("weight_decay")
     ]
-    weights = list(filter(None, map(weight_of, _parameters(optimizer))))
     if not decayed or any(decayed):
         return None
+    weights = filter(None, map(weight_of, _parameters(optimizer)))
     unit_by_param = {id(weight.parameter): weight.unit for weight in weights}
     all_weights = (weight for unit in set(unit_by_param.values()) for weight in unit.params.weights)
     if not any(

@@ -38,14 +38,16 @@ class Suspect(NamedTuple):
     model: nn.Module
 
 
-def unowned(optimizer: Optimizer) -> list[torch.Tensor]:
+def _unowned_with_gradients(optimizer: Optimizer) -> set[int]:
+    """Return the ids of the optimizer's plain parameters that train, and that no unit owns."""
     params = (param for param_group in optimizer.param_groups for param in param_group["params"])
-    return [param for param in params if weight_of(param) is None and not is_dtensor(param)]
+    unowned = (param for param in params if weight_of(param) is None and not is_dtensor(param))
+    return {id(param) for param in unowned if param.grad is not None}
 
 
 def inside_units(optimizer: Optimizer) -> list[Suspect]:
     """Return the optimizer's suspects that a unit encloses but does not own."""
-    trained = {id(param) for param in unowned(optimizer) if param.grad is not None}
+    trained = _unowned_with_gradients(optimizer)
     if not trained:
         return []
     suspects: list[Suspect] = []
@@ -58,7 +60,7 @@ def inside_units(optimizer: Optimizer) -> list[Suspect]:
 
 def outside_units(optimizer: Optimizer) -> list[Suspect]:
     """Return the optimizer's suspects that are in a model with units, but outside all of those."""
-    trained = {id(param) for param in unowned(optimizer) if param.grad is not None}
+    trained = _unowned_with_gradients(optimizer)
     # That switch is how a program says that these weights are meant to differ by rank.
     if not trained or read_switch("TORCH_OVERRIDES_LIGHTNING") is False:
         return []

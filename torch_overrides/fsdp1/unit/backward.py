@@ -104,7 +104,7 @@ class Fsdp1Backward(Backward):
         handle = self._fsdp._handle
         if handle is None or handle._training_state is HandleTrainingState.SUMMON_FULL_PARAMS:
             return
-        self._unit.backward.remove_post_backward_hook()
+        self.remove_post_backward_hook()
         handle._needs_pre_backward_unshard = False
         if handle._skipped_use_sharded_views and handle._training_state is HandleTrainingState.IDLE:
             self._unit.make_idle(free=False)
