@@ -12,6 +12,9 @@ DELIBERATE = {
     "FSDP1 under mixed precision, outside `forward`": lambda config, is_whole_forward, **_: (
         config["api"] == 1 and config["mixed_precision"] and not is_whole_forward
     ),
+    "A backward that enters a unit past its outputs": lambda how, worse, **_: (
+        how in ("hooked", "view_in_place", "boxed") and "collectives" in worse
+    ),
 }
 
 
@@ -71,6 +74,8 @@ class Comparison:
         if worse := worse_than(ours, stock):
             facts = {
                 "action": action,
+                "how": arguments.get("how"),
+                "worse": worse,
                 "config": self._config,
                 "edited": self._edited,
                 "is_whole_forward": ours[0].is_whole_forward,
