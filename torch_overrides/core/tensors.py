@@ -1,4 +1,4 @@
-"""Find tensors in arguments and outputs, and tell their kinds apart."""
+"""Find tensors in arguments, outputs and optimizers, and tell their kinds apart."""
 
 from __future__ import annotations
 
@@ -37,6 +37,10 @@ def _leaves(value: Any) -> Iterator[object]:
 def tensors_in(container: object) -> list[torch.Tensor]:
     """Return the tensors that FSDP would find in ``container``."""
     return [leaf for leaf in _leaves(container) if isinstance(leaf, torch.Tensor)]
+
+
+def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    return [param for param_group in optimizer.param_groups for param in param_group["params"]]
 
 
 def expects_backward(output: object) -> bool:

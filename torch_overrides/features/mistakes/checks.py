@@ -10,11 +10,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from ...core.originals import gradient_hook_tables, original_of
+from ...core.tensors import parameters_of
 from ...core.unit import Unit
 from ...core.unit.weights import weight_of
 from .arguments import Call, lost_write
@@ -29,7 +29,7 @@ def optimizer_built_before_sharding(optimizer: Optimizer) -> str | None:
     optimizer = AdamW(model.parameters())
     fully_shard(model)
     """
-    params = _parameters(optimizer)
+    params = parameters_of(optimizer)
     unowned = [(param, original_of(param)) for param in params if weight_of(param) is None]
     replaced = [(param, original) for param, original in unowned if original is not None]
     if any(param.grad is not None and not original.had_gradient for param, original in replaced):
@@ -92,7 +92,7 @@ def groups_chosen_by_ndim(optimizer: Optimizer) -> str | None:
     ]
     if not decayed or any(decayed):
         return None
-    weights = filter(None, map(weight_of, _parameters(optimizer)))
+    weights = filter(None, map(weight_of, parameters_of(optimizer)))
     unit_by_param = {id(weight.parameter): weight.unit for weight in weights}
     all_weights = (weight for unit in set(unit_by_param.values()) for weight in unit.params.weights)
     if not any(
@@ -169,10 +169,6 @@ def write_to_a_copied_argument(call: Call) -> str | None:
         "given it a copy. The caller never sees what was written, so side losses and shared caches "
         "are lost. Return the values from forward, or pass an object of your own class."
     )
-
-
-def _parameters(optimizer: Optimizer) -> list[torch.Tensor]:
-    return [param for param_group in optimizer.param_groups for param in param_group["params"]]
 
 
 OPTIMIZER_CHECKS: list[Callable[[Optimizer], str | None]] = [

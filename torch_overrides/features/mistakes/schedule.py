@@ -17,6 +17,7 @@ from ...core.compile import is_compiling, is_tracing, traced
 from ...core.module_hooks import has_users_pre_hooks
 from ...core.passes import FORWARDS, WATCHERS, Watcher
 from ...core.registry import UNITS
+from ...core.tensors import parameters_of
 from ...core.unit import Unit
 from ...core.unit.weights import weight_of
 from ...patching.category import MistakeWarning
@@ -156,7 +157,7 @@ def _check_optimizer(optimizer: Optimizer, progress: _Progress) -> None:
     is_small = progress.fingerprint[1:] == [1]  # one parameter group with one parameter
     warned = _warned_for_small_optimizers(UNITS.count_added) if is_small else progress.warned
     _run(checks.OPTIMIZER_CHECKS, optimizer, warned)
-    params = (param for param_group in optimizer.param_groups for param in param_group["params"])
+    params = parameters_of(optimizer)
     for unit in dict.fromkeys(weight.unit for weight in map(weight_of, params) if weight):
         # The user may have registered a gradient hook since the unit's first forward.
         _run(checks.UNIT_CHECKS, unit, _warned_for_model_of(unit))

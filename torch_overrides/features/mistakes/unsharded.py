@@ -18,7 +18,7 @@ from ...core.meeting import attend
 from ...core.ranks import data_parallel_around
 from ...core.registry import UNITS
 from ...core.rendezvous import Note
-from ...core.tensors import is_dtensor
+from ...core.tensors import is_dtensor, parameters_of
 from ...core.unit.weights import weight_of
 from ..make_root.root import root_of
 from ..make_root.survey import managed_elsewhere, tensors_of
@@ -40,7 +40,7 @@ class Suspect(NamedTuple):
 
 def _unowned_with_gradients(optimizer: Optimizer) -> set[int]:
     """Return the ids of the optimizer's plain parameters that train, and that no unit owns."""
-    params = (param for param_group in optimizer.param_groups for param in param_group["params"])
+    params = parameters_of(optimizer)
     unowned = (param for param in params if weight_of(param) is None and not is_dtensor(param))
     return {id(param) for param in unowned if param.grad is not None}
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ...core.meeting import meet
-from ...core.tensors import is_dtensor
+from ...core.tensors import is_dtensor, parameters_of
 from ...core.tracing import log_once
 from ...core.unit import Unit
 from ...core.unit.weights import weight_of
@@ -91,7 +91,7 @@ def put_shards_in_param_group(
         *name, param = entry if isinstance(entry, tuple) else (entry,)
         shard = unsharded.get(id(param), shard_behind(param))
         if shard is not param and held is None:
-            held = {id(tensor) for other in optimizer.param_groups for tensor in other["params"]}
+            held = set(map(id, parameters_of(optimizer)))
         if shard is param or id(shard) not in (held or ()):
             replaced.append((*name, shard) if name else shard)
             if shard is not param:
@@ -116,11 +116,10 @@ def _kept_units(optimizer: torch.optim.Optimizer) -> dict[Unit, list[torch.Tenso
     found: dict[Unit, list[torch.Tensor]] = {}
     if not WATCHES_OF_KEPT_UNITS:
         return found
-    for param_group in optimizer.param_groups:
-        for weight in filter(None, map(weight_of, param_group["params"])):
-            watch = weight.unit.unsharded.watch
-            if watch is not None and watch.shard_edits is not None:
-                found.setdefault(weight.unit, []).append(weight.parameter)
+    for weight in filter(None, map(weight_of, parameters_of(optimizer))):
+        watch = weight.unit.unsharded.watch
+        if watch is not None and watch.shard_edits is not None:
+            found.setdefault(weight.unit, []).append(weight.parameter)
     return found
 
 
