@@ -12,25 +12,27 @@ DELIBERATE = {
     "FSDP1 under mixed precision, outside `forward`": lambda config, is_whole_forward, **_: (
         config["api"] == 1 and config["mixed_precision"] and not is_whole_forward
     ),
-    "A backward that enters a unit past its outputs": lambda how, worse, **_: (
-        how in ("hooked", "view_in_place", "boxed") and "collectives" in worse
+    "A backward that enters a unit past its outputs": lambda how, respect, **_: (
+        how in ("hooked", "view_in_place", "boxed") and respect == "collectives"
     ),
 }
 
 
 def worse_than(ours, stock):
+    """Describe every respect in which some rank does worse, by the name of that respect."""
+    worse = {}
     for mine, theirs in zip(ours, stock):
         if mine.dtypes != theirs.dtypes:
-            return "changes stock's dtypes"
+            worse["dtypes"] = "changes stock's dtypes"
         if mine.collectives > theirs.collectives:
-            return f"issues {mine.collectives} collectives for stock's {theirs.collectives}"
+            worse["collectives"] = f"issues {mine.collectives} for stock's {theirs.collectives}"
         if mine.meetings > theirs.meetings:
-            return "goes to the store"
+            worse["meetings"] = "goes to the store"
         if any(kept and not held for held, kept in zip(mine.gathered, theirs.gathered)):
-            return "frees weights that stock keeps"
+            worse["gathered"] = "frees weights that stock keeps"
         if mine.parameters != theirs.parameters:
-            return f"shows other parameters:\n{mine.parameters}\n{theirs.parameters}"
-    return None
+            worse["parameters"] = f"shows {mine.parameters} for stock's {theirs.parameters}"
+    return worse
 
 
 def become_stock():
@@ -71,14 +73,15 @@ class Comparison:
         if action == "build":
             self._config, self._edited = arguments["config"], False
         self._edited |= action in ("step", "edit") and any(stock[0].gathered)
-        if worse := worse_than(ours, stock):
+        for respect, finding in worse_than(ours, stock).items():
             facts = {
                 "action": action,
                 "how": arguments.get("how"),
-                "worse": worse,
+                "respect": respect,
                 "config": self._config,
                 "edited": self._edited,
                 "is_whole_forward": ours[0].is_whole_forward,
             }
-            assert any(applies(**facts) for applies in DELIBERATE.values()), f"{action} {worse}"
+            is_deliberate = any(applies(**facts) for applies in DELIBERATE.values())
+            assert is_deliberate, f"{action}, {respect}: {finding}"
             self._follows = False
