@@ -254,7 +254,8 @@ class TestInnerCalls(RankTest):
         twins = Twins(1, lambda: nn.Sequential(nn.Sequential(Leaf())), wrap, use_orig_params=True)
         x = twins.batches()[0]
         converters = [
-            lambda module: torch.export.export(module, (x,)).module(),
+            # Older releases are strict by default, and then export no module that FSDP manages.
+            lambda module: torch.export.export(module, (x,), strict=False).module(),
             lambda module: torch.compile(module, backend="eager", fullgraph=True),
             *([torch.jit.script] if hasattr(torch.jit, "script") else []),
         ]
