@@ -240,7 +240,8 @@ class TestKept(RankTest):
         twins = validated(2)
         x = twins.batches()[0]
         for convert in (
-            lambda head: torch.export.export(head, (x,)).module(),
+            # Older releases are strict by default, and then export no module that FSDP manages.
+            lambda head: torch.export.export(head, (x,), strict=False).module(),
             torch.fx.symbolic_trace,
             lambda head: torch.compile(head, backend="aot_eager", fullgraph=True),
         ):

@@ -42,7 +42,7 @@ FEATURES = {
     # Older releases of a store build their answer without the GIL, which crashes among threads.
     "stores_on_threads": torch.__version__ >= "2.6",
     # Older releases of DCP raise for a rank that holds nothing of a ShardedTensor.
-    "checkpoints_of_empty_shards": torch.__version__ >= "2.6",
+    "checkpoints_of_empty_shards": torch.__version__ >= "2.9",
     "storage_use_count": hasattr(torch._C, "_storage_Use_Count"),
     # Older releases cannot gather fake tensors.
     "fake_collectives": torch.__version__ >= "2.13",
