@@ -115,6 +115,17 @@ class TestEdits(RankTest):
                 twins.infer()
             twins.train()
 
+    @needs("fsdp2")
+    def test_through_an_alias_from_before_the_first_forward(self):
+        """Older releases move the last rank's shards, which are shorter, in that forward."""
+        for config in (DEFAULT, KEEP):
+            twins = Twins(2, **config[2])
+            aliases = [[param.data for param in model.parameters()] for model in twins]
+            for use in (twins.train, twins.infer, twins.infer):
+                use()
+                edit(twins, lambda _, earlier: [alias.mul_(0.5) for alias in earlier], aliases)
+            twins.assert_same_state()
+
     @standalone
     @parametrize("api", apis())
     def test_a_rank_that_edits_alone_says_so(self, api):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import nn
 from torch.distributed.fsdp._fully_shard import _fsdp_init
 from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
@@ -16,6 +17,7 @@ from ..core.compile import keep_wrappers_out_of_graphs
 from ..core.meeting import number_unit
 from ..core.passes import is_between_passes, pause_watching, resume_watching
 from ..core.registry import UNITS, existing_instances
+from ..core.tensors import local, shares_memory
 from ..core.unit.nesting import StandInModule
 from ..core.unit.weights import weight_of
 from ..patching.patcher import Function, Patcher, require
@@ -98,11 +100,20 @@ def _record_weights(original: Function) -> Function:
 
 
 def _follow_the_shard(original: Function) -> Function:
-    """``load_state_dict(assign=True)`` replaces the shard, so ``weight_of`` would not find it."""
+    """Keep track of a shard that is replaced, and keep the memory of one that is not.
+
+    ``load_state_dict(assign=True)`` replaces the shard, so ``weight_of`` would not find it. And the
+    first forward of torch 2.9 and older moves a short shard to new memory, although it is padded
+    already. An edit through an earlier ``p.data`` would then reach the other ranks' shards only.
+    """
 
     def reset_sharded_param(self: FSDPParam) -> None:
-        weight = weight_of(self.sharded_param)
+        shard: Any = self.sharded_param
+        weight, local_shard, padded = weight_of(shard), local(shard), self._sharded_param_data
         original(self)
+        was_moved = self.sharded_param is shard and local(shard) is not local_shard
+        if was_moved and type(local_shard) is torch.Tensor and shares_memory(local_shard, padded):
+            shard._local_tensor, self._sharded_param_data = local_shard, padded
         if weight is not None:
             weight.register()
 
