@@ -5,7 +5,9 @@ import functools
 import pickle
 import sys
 import threading
+import time
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -239,11 +241,38 @@ class TestOtherModels(RankTest):
         thread = threading.Thread(target=step)
         sys.setswitchinterval(1e-5)
         thread.start()
-        while not errors and (len(units) < 100 or len(set(steps)) < 10):
-            units.append(wrap(nn.Sequential(Leaf(), Leaf())))
-        done.set()
-        thread.join()
+        try:
+            for _ in range(10):
+                for _ in range(20):
+                    units.append(wrap(nn.Sequential(Leaf(), Leaf())))
+                # A step takes longer with each unit, so wrapping without a pause can outrun it.
+                while not errors and len(units) not in steps[-1:]:
+                    time.sleep(0.001)
+        finally:
+            done.set()
+            thread.join()
         self.assertEqual(errors, [])
+
+    def test_another_thread_builds_tuples_while_an_optimizer_steps(self):
+        """The checks for mistakes search all objects, which include half-built tuples."""
+        units, done = [], threading.Event()
+        param = nn.Parameter(torch.zeros(1))
+        param.grad = torch.ones(1)
+
+        def build_tuples():
+            while not done.is_set():
+                self.assertEqual(len(tuple(number for number in range(10_000))), 10_000)
+
+        sys.setswitchinterval(1e-5)
+        with ThreadPoolExecutor() as pool:
+            building = pool.submit(build_tuples)
+            try:
+                for _ in range(20):
+                    units.append(wrap(Leaf()))
+                    torch.optim.SGD([param], lr=1).step()
+            finally:
+                done.set()
+            building.result()
 
 
 if __name__ == "__main__":

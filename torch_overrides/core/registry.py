@@ -6,13 +6,11 @@ wrapped and cut out after sharding, so each is checked against the module tree b
 
 from __future__ import annotations
 
-import gc
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
-import torch.distributed as dist
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -270,23 +268,6 @@ def unwrapped(module: nn.Module) -> nn.Module:
         (module._modules[step] for step in _WRAPPER_STEPS if step in module._modules), None
     )
     return module if inner is None else unwrapped(inner)
-
-
-def existing_instances(cls: type, older: object = None) -> list[Any]:
-    """Find all instances of ``cls``, such as units built before the overrides applied.
-
-    ``older`` is an object that was made at about the time of those wanted, or before.
-    """
-    if not dist.is_initialized():  # then there are none, and the search is not free
-        return []
-    objects = gc.get_objects()
-    # gc.freeze() hides the objects that existed when it was called. If an object that is older than
-    # the wanted ones is visible, they are too, and there is no need to unfreeze.
-    if gc.get_freeze_count() and id(cls if older is None else older) not in map(id, objects):
-        gc.unfreeze()
-        objects = gc.get_objects()
-        gc.freeze()
-    return [found for found in objects if issubclass(type(found), cls)]
 
 
 def _follow(module: Any, path: Path) -> nn.Module | None:

@@ -15,9 +15,10 @@ from torch.distributed.fsdp._flat_param import FlatParamHandle
 
 from ..core import originals
 from ..core.compile import keep_wrappers_out_of_graphs
+from ..core.instances import existing_instances
 from ..core.meeting import number_unit
 from ..core.passes import is_between_passes, pause_watching, resume_watching
-from ..core.registry import UNITS, existing_instances
+from ..core.registry import UNITS
 from ..patching.patcher import Function, Patcher, temporarily
 from . import unshard
 from .assignment import keeping_assignments

@@ -14,9 +14,10 @@ from torch.distributed.fsdp._fully_shard._fully_shard import FSDPModule
 
 from ..core import originals
 from ..core.compile import keep_wrappers_out_of_graphs
+from ..core.instances import existing_instances
 from ..core.meeting import number_unit
 from ..core.passes import is_between_passes, pause_watching, resume_watching
-from ..core.registry import UNITS, existing_instances
+from ..core.registry import UNITS
 from ..core.tensors import local, shares_memory
 from ..core.unit.nesting import StandInModule
 from ..core.unit.weights import weight_of

@@ -6,7 +6,8 @@ import weakref
 
 from torch import nn
 
-from ...core.registry import UNITS, existing_instances, unwrapped, unwrapped_path, walk
+from ...core.instances import existing_instances
+from ...core.registry import UNITS, unwrapped, unwrapped_path, walk
 from ...core.unit import Unit
 
 Location = tuple[nn.Module, str]
