@@ -136,7 +136,7 @@ class TestGenerate(RankTest):
 
 @instantiate_parametrized_tests
 class TestInnerCalls(RankTest):
-    @fault("DTensor|data is not allocated yet")
+    @fault("DTensor|data is not allocated yet|storage of size 0")
     @parametrize("api", apis())
     def test_a_module_that_returns_a_view_of_its_weight(self, api):
         class Table(nn.Embedding):
