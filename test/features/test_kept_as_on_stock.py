@@ -254,6 +254,23 @@ class TestKept(RankTest):
         twins.train(lambda model, x: project(model(x), model.head.weight))
 
     @pytest.mark.slow
+    @needs("compile")
+    @parametrize("api", apis())
+    def test_a_weight_that_is_left_unsharded_breaks_no_graph(self, api):
+        twins = validated(api)
+        x, weight = twins.batches()[0], twins.model.head.weight
+        is_parameter = isinstance(weight, nn.Parameter)
+
+        def use(w):
+            whole = nn.functional.linear(x, w) + x @ w.t() + torch.stack([w, w]).norm()
+            return whole * w.size(1) + w[0].detach(), isinstance(w, nn.Parameter)
+
+        with torch.no_grad():
+            result = torch.compile(use, backend="aot_eager", fullgraph=True)(weight)
+            self.assertEqual(result, (use(twins.twin.head.weight)[0], is_parameter))
+        twins.train()
+
+    @pytest.mark.slow
     @needs("compiled_parameter_subclasses")
     def test_compiling_code_that_takes_a_shard_or_a_parameter_subclass(self):
         class Tagged(nn.Parameter):

@@ -1,4 +1,4 @@
-"""Have torch.compile skip our wrappers, as it skips the FSDP code that they wrap."""
+"""Have torch.compile skip our wrappers, as it skips FSDP's code, and accept our tensor classes."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import CodeType, ModuleType
+from typing import Any
 
 import torch
 import wrapt
@@ -50,6 +51,28 @@ def _skip_wrappers(dynamo: ModuleType) -> None:
         if name not in _traced_modules:
             rules.SKIP_DIRS.append(path.as_posix())
     rules._recompile_re()  # once: rules.add() would do it for each file, which takes a second
+
+
+def trace_as_plain_tensor(subclass: type, plain: type) -> None:
+    """Have dynamo take instances of ``subclass`` for ``plain`` ones, once it is imported.
+
+    Newer releases trace any tensor subclass. Older ones choose by a table of exact types, and break
+    the graph at every use of a tensor whose type is not in it.
+    """
+
+    def wrap_tensor(builder: Any, tensor: torch.Tensor) -> Any:
+        # The fake tensor that dynamo makes here counts as a parameter only by the exact type.
+        tensor.__class__ = plain
+        try:
+            return builder.wrap_tensor(tensor)
+        finally:
+            tensor.__class__ = subclass
+
+    def add_to_table(dynamo: ModuleType) -> None:
+        if not hasattr(dynamo.config, "nontraceable_tensor_subclasses"):
+            dynamo.variables.builder.VariableBuilder._type_dispatch()[subclass] = wrap_tensor
+
+    wrapt.register_post_import_hook(add_to_table, "torch._dynamo")
 
 
 def _code_in(values: Iterable[object], module: str) -> Iterator[CodeType]:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...core.compile import is_tracing, traced
+from ...core.compile import is_tracing, trace_as_plain_tensor, traced
 from .operation import dispatch
 
 
@@ -79,4 +79,6 @@ def watched_class(plain: Any) -> type:
         __slots__=(),
         _overrides_plain_class=plain,
     )
-    return LookAlike(plain.__name__, (plain,), attributes)
+    watched = LookAlike(plain.__name__, (plain,), attributes)
+    trace_as_plain_tensor(watched, plain)
+    return watched
