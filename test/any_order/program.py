@@ -455,7 +455,8 @@ class Program:
 
     def resume(self):
         self.step()
-        if self._drawn[4] and not FEATURES["checkpoints_of_empty_shards"]:
+        has_empty_sharded_tensors = self.api == 1 and self._drawn[4]  # the head is that small
+        if has_empty_sharded_tensors and not FEATURES["checkpoints_of_empty_shards"]:
             return
         weights, fresh = get_model_state_dict(self.twins.model), Program(*self._drawn)
         for _ in range(self.wrappings):
