@@ -1,5 +1,6 @@
 """Programs that are right on stock torch stay right, and gain no collective."""
 
+import contextlib
 import copy
 import functools
 import pickle
@@ -51,6 +52,32 @@ class Delegating(Net):
 
 def generate(model, x):
     return model.generate(x)
+
+
+def step_a_new_optimizer():
+    param = nn.Parameter(torch.zeros(1))
+    param.grad = torch.ones(1)
+    torch.optim.SGD([param], lr=1).step()
+
+
+@contextlib.contextmanager
+def repeated_on_a_thread(action):
+    """Switch threads often, and raise at the end what ``action`` raised."""
+    done, interval = threading.Event(), sys.getswitchinterval()
+
+    def repeat():
+        while not done.is_set():
+            action()
+
+    sys.setswitchinterval(1e-5)
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(repeat)
+        try:
+            yield running
+        finally:
+            done.set()
+            sys.setswitchinterval(interval)
+    running.result()
 
 
 @control
@@ -226,53 +253,32 @@ class TestOtherModels(RankTest):
     @pytest.mark.slowest
     def test_an_optimizer_steps_while_another_thread_wraps(self):
         """Each new optimizer has the checks for mistakes go through all the units."""
-        units, errors, steps, done = [wrap(Leaf())], [], [], threading.Event()
-        param = nn.Parameter(torch.zeros(1))
-        param.grad = torch.ones(1)
+        units, steps = [wrap(Leaf())], []
 
         def step():
-            try:
-                while not done.is_set():
-                    torch.optim.SGD([param], lr=1).step()
-                    steps.append(len(units))
-            except Exception as error:
-                errors.append(error)
+            step_a_new_optimizer()
+            steps.append(len(units))
 
-        thread = threading.Thread(target=step)
-        sys.setswitchinterval(1e-5)
-        thread.start()
-        try:
+        with repeated_on_a_thread(step) as stepping:
             for _ in range(10):
                 for _ in range(20):
                     units.append(wrap(nn.Sequential(Leaf(), Leaf())))
                 # A step takes longer with each unit, so wrapping without a pause can outrun it.
-                while not errors and len(units) not in steps[-1:]:
+                while not stepping.done() and len(units) not in steps[-1:]:
                     time.sleep(0.001)
-        finally:
-            done.set()
-            thread.join()
-        self.assertEqual(errors, [])
+        self.assertEqual(steps[-1], len(units))
 
     def test_another_thread_builds_tuples_while_an_optimizer_steps(self):
         """The checks for mistakes search all objects, which include half-built tuples."""
-        units, done = [], threading.Event()
-        param = nn.Parameter(torch.zeros(1))
-        param.grad = torch.ones(1)
+        units = []
 
-        def build_tuples():
-            while not done.is_set():
-                self.assertEqual(len(tuple(number for number in range(10_000))), 10_000)
+        def build_a_tuple():
+            self.assertEqual(len(tuple(number for number in range(10_000))), 10_000)
 
-        sys.setswitchinterval(1e-5)
-        with ThreadPoolExecutor() as pool:
-            building = pool.submit(build_tuples)
-            try:
-                for _ in range(20):
-                    units.append(wrap(Leaf()))
-                    torch.optim.SGD([param], lr=1).step()
-            finally:
-                done.set()
-            building.result()
+        with repeated_on_a_thread(build_a_tuple):
+            for _ in range(20):
+                units.append(wrap(Leaf()))
+                step_a_new_optimizer()
 
 
 if __name__ == "__main__":
