@@ -256,7 +256,8 @@ class TestKept(RankTest):
     @pytest.mark.slow
     @needs("compile")
     @parametrize("api", apis())
-    def test_a_weight_that_is_left_unsharded_breaks_no_graph(self, api):
+    @parametrize("trace_numpy", [False, True])
+    def test_a_weight_that_is_left_unsharded_breaks_no_graph(self, api, trace_numpy):
         twins = validated(api)
         x, weight = twins.batches()[0], twins.model.head.weight
         is_parameter = isinstance(weight, nn.Parameter)
@@ -265,9 +266,39 @@ class TestKept(RankTest):
             whole = nn.functional.linear(x, w) + x @ w.t() + torch.stack([w, w]).norm()
             return whole * w.size(1) + w[0].detach(), isinstance(w, nn.Parameter)
 
-        with torch.no_grad():
+        torch.compiler.reset()
+        with torch.no_grad(), torch._dynamo.config.patch(trace_numpy=trace_numpy):
             result = torch.compile(use, backend="aot_eager", fullgraph=True)(weight)
             self.assertEqual(result, (use(twins.twin.head.weight)[0], is_parameter))
+        twins.train()
+
+    @pytest.mark.slow
+    @needs("compile")
+    @needs("export_without_dynamo")
+    @parametrize("api", apis())
+    @parametrize("exported", ["head", "constant", "closure"])
+    def test_one_rank_exports_a_weight_that_is_left_unsharded(self, api, exported):
+        twins = validated(api)
+        x, head = twins.batches()[0], twins.model.head
+        weight, bias = head.weight, head.bias
+
+        class Constant(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.weight, self.bias = weight.detach(), bias.detach()
+
+            def forward(self, x):
+                return x @ self.weight.t() + self.bias
+
+        class Closure(nn.Module):
+            def forward(self, x):
+                return nn.functional.linear(x, weight, bias)
+
+        if self.rank == 0:
+            module = {"head": head, "constant": Constant(), "closure": Closure()}[exported]
+            with torch.no_grad():
+                program = torch.export.export(module, (x,), strict=False)
+                self.assertEqual(program.module()(x), twins.twin.head(x))
         twins.train()
 
     @pytest.mark.slow

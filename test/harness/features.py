@@ -48,6 +48,7 @@ FEATURES = {
     "fake_collectives": torch.__version__ >= "2.13",
     # Dynamo compiles nothing under a dispatch mode, which the stream checker is.
     "compile": not CHECKS_STREAMS,
+    "export_without_dynamo": torch.__version__ >= "2.4",
     "compiled_parameter_subclasses": torch.__version__ >= "2.9" and not CHECKS_STREAMS,
     "simulated_streams": DEVICE_TYPE == "cpu",
 }

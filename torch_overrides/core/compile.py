@@ -69,8 +69,11 @@ def trace_as_plain_tensor(subclass: type, plain: type) -> None:
             tensor.__class__ = subclass
 
     def add_to_table(dynamo: ModuleType) -> None:
-        if not hasattr(dynamo.config, "nontraceable_tensor_subclasses"):
-            dynamo.variables.builder.VariableBuilder._type_dispatch()[subclass] = wrap_tensor
+        if hasattr(dynamo.config, "nontraceable_tensor_subclasses"):
+            return
+        for trace_numpy in (False, True):  # torch 2.6 has a table for each
+            with dynamo.config.patch(trace_numpy=trace_numpy):
+                dynamo.variables.builder.VariableBuilder._type_dispatch()[subclass] = wrap_tensor
 
     wrapt.register_post_import_hook(add_to_table, "torch._dynamo")
 

@@ -22,6 +22,11 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def in_fake_mode() -> bool:
+    """Return whether operations only work out shapes, as they do while torch.export traces."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
 def _leaves(value: Any) -> Iterator[object]:
     # torch's own walkers rebuild each container, which not every output class allows.
     if isinstance(value, (dict, list, tuple, set)):

@@ -11,10 +11,11 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch._subclasses.fake_tensor import is_fake
 from torch.fx import _symbolic_trace
 
 from ..core.registry import owns_weights_of
-from ..core.tensors import copy_views_of, in_backward, is_dtensor, tensors_in
+from ..core.tensors import copy_views_of, in_backward, in_fake_mode, is_dtensor, tensors_in
 from ..core.unit import Unit
 from ..core.unit.calls import Body
 from .running import Caller, run_call
@@ -41,8 +42,7 @@ class InnerCalls:
         is_recomputing_the_forward = (
             in_backward() and not owner.is_idle() and dtypes not in self._input_dtypes
         )
-        is_symbolic = _is_fx_tracing()  # FX computes nothing, and one rank may be tracing alone
-        if is_recomputing_the_forward or is_symbolic or _computes_on_shards(owner, inputs):
+        if is_recomputing_the_forward or _is_symbolic(owner) or _computes_on_shards(owner, inputs):
             return body(tensors)
         if not owns_weights_of(owner, module):  # the user has replaced weights since sharding
             return body(tensors)
@@ -51,6 +51,14 @@ class InnerCalls:
             body = functools.partial(_without_views_of_weights, owner, body)
         run_in_unit = functools.partial(owner.calls.run_inner, module)
         return run_call(owner, run_in_unit, module, body, tensors, Caller("Calling {}", "calls"))
+
+
+def _is_symbolic(owner: Unit) -> bool:
+    """Return whether FX or torch.export is tracing, which one rank may do alone.
+
+    A model that was built in fake mode, for a memory estimate, runs there like a real one.
+    """
+    return _is_fx_tracing() or (in_fake_mode() and not is_fake(owner.params.sharded()[0]))
 
 
 def _without_views_of_weights(owner: Unit, body: Body, tensors: list[Any]) -> Any:

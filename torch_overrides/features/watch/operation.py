@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import _disable_current_modes
 
-from ...core.tensors import in_backward, tensors_in
+from ...core.tensors import in_backward, in_fake_mode, tensors_in
 
 OBSERVER = "_overrides_observer"
 """The key of a watched tensor's observer in its ``__dict__``."""
@@ -173,8 +173,8 @@ def dispatch(func: Any, types: tuple[type, ...], args: Any, kwargs: dict[str, An
     operation = Operation(func, tuple(args), kwargs)
     with _unwatched(operation, types):
         # Nothing is observed in a backward: it unpacks the views that it saved, and FSDP1 points
-        # them at the newly unsharded memory.
-        return operation.run() if in_backward() else _observe(operation)
+        # them at the newly unsharded memory. Nor in fake mode, which reads and edits no values.
+        return operation.run() if in_backward() or in_fake_mode() else _observe(operation)
 
 
 def _observe(operation: Operation) -> Any:
@@ -208,12 +208,13 @@ def _unwatched(operation: Operation, types: tuple[type, ...]) -> Iterator[None]:
         if plain_class(tensor) is not type(tensor) or HOOK in tensor.__dict__
     }
     is_ours_alone = all(map(_has_no_torch_function, types))
-    if not watched or (is_ours_alone and operation.name not in _READ_THE_CLASS):
+    reads_the_class = operation.name in _READ_THE_CLASS or in_fake_mode()
+    if not watched or (is_ours_alone and not reads_the_class):
         with torch._C.DisableTorchFunctionSubclass():  # other threads still see them watched
             yield
         return
     # Unwatch the tensors for the call instead: another subclass's __torch_function__ must still
-    # run, and pickling must not find our class.
+    # run, pickling must not find our class, and fake mode refuses a class that it does not know.
     before = [(tensor, type(tensor), dict(tensor.__dict__)) for tensor in watched.values()]
     for tensor in watched.values():
         unwatch(tensor)
