@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from harness.case import RankTest, apis, control, fault, needs
 from harness.models import WIDTH, Leaf, Net, low_precision, part_of, rootless, wide_net, wrap
-from harness.recording import collectives_of
+from harness.recording import collectives_of, meetings_of
 from harness.twins import Twins, through
 from torch_overrides import no_sync
 
@@ -34,6 +34,19 @@ class TestFinds(RankTest):
     @parametrize("api", apis())
     def test_an_inner_units_backward_ends_the_loose_parameters_accumulation(self, api):
         self.accumulate(api, "head", "decoder.leaf")
+
+    @control
+    @parametrize("api", apis())
+    def test_the_head_is_called_again_after_the_forward_without_a_meeting(self, api):
+        """All ranks reduce for the forward's sake, so none can be in this backward alone."""
+        twins = Twins(api)
+
+        def call(model, x):
+            return checkpoint(model, x, use_reentrant=False) + model.head(x)
+
+        self.assertEqual(meetings_of(lambda: twins.backward(call)), 0)
+        twins.step()
+        twins.assert_same()
 
     @needs("fsdp2")
     def test_a_units_layers_accumulate_in_different_precisions(self):

@@ -101,6 +101,8 @@ def _join_the_backward(original: Function) -> Function:
             return original(state, module, handle, *args)
         if GRAD_CALL.reached is not None:
             GRAD_CALL.reached[unit] = None
+        else:
+            unit.calls.note_backward_of_output()
         if unit not in unit.tree.in_backward:
             _join(unit)
         if state._is_root:

@@ -92,9 +92,7 @@ def _enter(original: Function, unit: Fsdp1Unit, args: Any, kwargs: Any) -> Any:
         tree.warn_of_failed_backward()
     if not unit.calls.runs_inner_module:
         for inner in units:
-            if inner.calls.meeting_hook:
-                inner.calls.meeting_hook.remove()
-                inner.calls.meeting_hook = None
+            inner.calls.cancel_meeting()
     if not unit.forward.has_been_entry and not unit.calls.runs_inner_module:
         unit.forward.has_been_entry = True
         if unit.nesting.has_always_been_root:

@@ -16,6 +16,7 @@ from torch.distributed.fsdp._common_utils import TrainingState
 from torch.distributed.fsdp._flat_param import FlatParamHandle
 from torch.utils.hooks import RemovableHandle
 
+from ...core.backward import next_node_number
 from ...core.meeting import meet_to_reduce
 from ...core.passes import BackwardSetup, pause_watching, resume_watching
 from ...core.registry import UNITS
@@ -43,9 +44,11 @@ class Fsdp1Calls(Calls):
         self._unit, self._fsdp = unit, unit.fsdp
         self.runs_inner_module = False
         """Whether the running forward is only that of a module inside the unit."""
-        self.meeting_hook: RemovableHandle | None = None
+        self._meeting_hook: RemovableHandle | None = None
         """A gradient hook on the flat parameter that meets the other ranks before the reduction.
-        An inner call registers it, and the next forward that is no inner call removes it."""
+        An inner call registers it. It goes if a usual forward has the unit reduce anyway."""
+        self._first_inner_node = 0
+        """Autograd's number for the first node of the inner call that registered that hook."""
 
     def can_run_directly(self) -> bool:
         unit = self._unit
@@ -133,9 +136,11 @@ class Fsdp1Calls(Calls):
 
     def _meet_if_a_gradient_comes(self) -> None:
         handle, weak_unit = self._fsdp._handle, weakref.ref(self._unit)
+        forward = self._unit.tree.running_pass
         if (
             self.has_met_to_reduce
-            or self.meeting_hook
+            or self._meeting_hook
+            or (forward is not None and forward.is_recomputed)  # the call is part of that forward
             or not (handle and handle.flat_param.requires_grad)
         ):
             return
@@ -145,7 +150,20 @@ class Fsdp1Calls(Calls):
             if (unit := weak_unit()) is not None and unit.fsdp._sync_gradients:
                 meet_to_reduce(unit)
 
-        self.meeting_hook = handle.flat_param.register_hook(meet_first)
+        self._meeting_hook = handle.flat_param.register_hook(meet_first)
+        self._first_inner_node = next_node_number()
+
+    def cancel_meeting(self) -> None:
+        """Reduce without a meeting, because stock torch would reduce in this backward too."""
+        if self._meeting_hook:
+            self._meeting_hook.remove()
+            self._meeting_hook = None
+
+    def note_backward_of_output(self) -> None:
+        """Cancel the meeting if the running backward has reached an earlier forward's output."""
+        node = self._meeting_hook and torch._C._current_autograd_node()
+        if node and node._sequence_nr() < self._first_inner_node:
+            self.cancel_meeting()
 
     def _run_inner_module(self, body: Body, tensors: list[Any]) -> Any:
         with temporarily(self._fsdp, why="the next unit may not run", forward_prefetch=False):
