@@ -48,6 +48,17 @@ class TestFinds(RankTest):
         twins.step()
         twins.assert_same()
 
+    @control
+    def test_a_no_shard_layer_is_recomputed_after_the_model_without_a_meeting(self):
+        twins = Twins(1, sharding_strategy=ShardingStrategy.NO_SHARD)
+
+        def call(model, x):
+            return sum(checkpoint(part, x, use_reentrant=False) for part in (model.head, model))
+
+        self.assertEqual(meetings_of(lambda: twins.backward(call)), 0)
+        twins.step()
+        twins.assert_same()
+
     @needs("fsdp2")
     def test_a_units_layers_accumulate_in_different_precisions(self):
         twins = Twins(2, wide_net(2), **low_precision(2, torch.float32))

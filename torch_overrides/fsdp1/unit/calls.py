@@ -136,11 +136,10 @@ class Fsdp1Calls(Calls):
 
     def _meet_if_a_gradient_comes(self) -> None:
         handle, weak_unit = self._fsdp._handle, weakref.ref(self._unit)
-        forward = self._unit.tree.running_pass
         if (
             self.has_met_to_reduce
             or self._meeting_hook
-            or (forward is not None and forward.is_recomputed)  # the call is part of that forward
+            or self._unit in self._unit.tree.in_backward  # recomputed: the first run has decided
             or not (handle and handle.flat_param.requires_grad)
         ):
             return
