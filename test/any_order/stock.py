@@ -15,6 +15,9 @@ DELIBERATE = {
     "A backward that enters a unit past its outputs": lambda how, respect, **_: (
         how in ("hooked", "view_in_place", "boxed") and respect == "collectives"
     ),
+    "A layer in a reentrant checkpoint of its own": lambda how, respect, shares_a_loss, **_: (
+        how == "reentrant_checkpoint" and shares_a_loss and respect in ("collectives", "meetings")
+    ),
 }
 
 
@@ -81,6 +84,8 @@ class Comparison:
                 "config": self._config,
                 "edited": self._edited,
                 "is_whole_forward": ours[0].is_whole_forward,
+                "shares_a_loss": len(arguments.get("parts", ())) > 1
+                and not ours[0].is_whole_forward,
             }
             is_deliberate = any(applies(**facts) for applies in DELIBERATE.values())
             assert is_deliberate, f"{action}, {respect}: {finding}"
