@@ -118,6 +118,8 @@ class Observation(NamedTuple):
     """For each that ``parameters()`` yields: a number for the object, its type, and its shape."""
     is_whole_forward: bool
     """False if it called a method, or a module that is no unit."""
+    calls_around_units: bool
+    """Whether that method's module, or that module, has units in it."""
 
 
 class BadBatch(Exception):
@@ -213,6 +215,7 @@ class Program:
 
     def observe(self, action, arguments):
         self._dtypes, self._is_whole_forward, before = [], True, collectives_so_far()
+        self._calls_around_units = False
         meetings = meetings_of(lambda: action == "build" or getattr(self, action)(**arguments))
         collectives = 0 if action == "build" else collectives_so_far() - before
         self.check()
@@ -222,7 +225,13 @@ class Program:
         ]
         gathered = gathered_units(self.twins.model)
         return Observation(
-            self._dtypes, collectives, meetings, gathered, parameters, self._is_whole_forward
+            self._dtypes,
+            collectives,
+            meetings,
+            gathered,
+            parameters,
+            self._is_whole_forward,
+            self._calls_around_units,
         )
 
     def check(self):
@@ -268,9 +277,11 @@ class Program:
             if dist.get_rank() == 0:
                 raise BadBatch
 
-        part = part_of(self.twins.model, self._name(part))
+        name = self._name(part)
+        part = part_of(self.twins.model, name)
         x = self.twins.batches()[dist.get_rank()]
         self._is_whole_forward = self._is_unit(part)
+        self._calls_around_units = not self._is_unit(part) and self._units_in(name)
         inner = part.module if isinstance(part, FSDP) else part
         with torch.set_grad_enabled(grad):
             with inner.register_forward_hook(fail, prepend=True), contextlib.suppress(BadBatch):
@@ -484,7 +495,9 @@ class Program:
         is_method = "generate" in how or how == "registered"
         needs_a_node = is_method or how in ("hooked", "view_in_place", "boxed")
         name = self._name(index, self._has_methods if needs_a_node else None)
-        self._is_whole_forward &= not is_method and self._is_unit(part_of(self.twins.model, name))
+        is_whole_forward = not is_method and self._is_unit(part_of(self.twins.model, name))
+        self._is_whole_forward &= is_whole_forward
+        self._calls_around_units |= not is_whole_forward and self._units_in(name)
         if how == "kept_by_generate" and self.api == 1:
             how = "forward"  # FSDP1 refuses a backward that comes through none of a unit's outputs
         if how == "registered":

@@ -18,6 +18,14 @@ DELIBERATE = {
     "A layer in a reentrant checkpoint of its own": lambda how, respect, shares_a_loss, **_: (
         how == "reentrant_checkpoint" and shares_a_loss and respect in ("collectives", "meetings")
     ),
+    "An FSDP1 inner call that all-gathers the units inside it": (
+        lambda config, respect, calls_around_units, **_: (
+            config.get("strategy") == "FULL_SHARD"
+            and not config["use_orig_params"]
+            and calls_around_units
+            and respect == "meetings"
+        )
+    ),
 }
 
 
@@ -84,6 +92,7 @@ class Comparison:
                 "config": self._config,
                 "edited": self._edited,
                 "is_whole_forward": ours[0].is_whole_forward,
+                "calls_around_units": ours[0].calls_around_units,
                 "shares_a_loss": len(arguments.get("parts", ())) > 1
                 and not ours[0].is_whole_forward,
             }

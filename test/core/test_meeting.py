@@ -115,6 +115,17 @@ class TestMeeting(RankTest):
             with self.assertRaisesRegex(RuntimeError, "within 2 s"):
                 twins.infer(generate)
 
+    def test_a_lone_call_after_a_forward_gets_an_error_where_stock_hangs(self):
+        """The root's own weights are still unsharded, so only the units inside it all-gather."""
+        twins, os.environ["TORCH_OVERRIDES_TIMEOUT"] = Twins(), "0.3"
+        twins.infer(lambda model, x: model(x))
+        if self.rank == 0:
+            with self.assertRaisesRegex(RuntimeError, "branch on rank 0 .* ranks 1, 2 did not"):
+                twins.model.branch(twins.batches()[0])
+        dist.barrier()
+        del os.environ["TORCH_OVERRIDES_TIMEOUT"]
+        twins.infer(lambda model, x: model.branch(x))
+
     def test_the_store_does_not_grow(self):
         twins = Twins()
         store = dist.distributed_c10d._get_default_store()

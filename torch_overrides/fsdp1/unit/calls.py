@@ -59,8 +59,8 @@ class Fsdp1Calls(Calls):
     def process_groups_to_unshard_on(self, module: nn.Module) -> list[dist.ProcessGroup]:
         if not self._unit.is_idle() or self._unit.full_params.are_summoned() or in_backward():
             return []
-        # On stock torch the call raises before it reaches the inner units, so their all-gathers
-        # count too.
+        # The inner units' all-gathers count too. On stock torch the call raises before it reaches
+        # them, unless a forward has left views of this unit's weights; then a lone rank hangs.
         will_all_gather = needs_unshard(self._fsdp._handle) or any(
             reshards_after_forward(handle) and needs_unshard(handle)
             for handle in _handles_in(module)
