@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import itertools
+import math
 import pickle
 from typing import NamedTuple
 
@@ -249,6 +250,7 @@ class Program:
         waiting = self._awaiting_prefetch()
         if grad:
             self.twins.losses(call)
+            self._has_dropped_a_graph = True
             return
         self.twins.infer(call)
         is_part = (
@@ -301,12 +303,25 @@ class Program:
         if losses[1].requires_grad:
             for loss in losses:
                 loss.backward()
+            if (
+                how == "double_backward"
+                and self._has_dropped_a_graph
+                and not self._is_whole_forward
+            ):
+                self._reduce_what_waits_for_the_dropped_graph()
             reaches_all = how != "hooked" and self._all_trainable()
             if self._strict and not self._accumulating and reaches_all:
                 after = gathered_units(self.twins.model)
                 assert not any(now > was for now, was in zip(after, before)), "still gathered"
 
-    _accumulating = False
+    _accumulating = _has_dropped_a_graph = False
+
+    def _reduce_what_waits_for_the_dropped_graph(self):
+        """Such a call looks like a head that runs in chunks. See "Gradients are missing"."""
+        groups = fsdp2_groups(self.twins.model)
+        kept = [param for group in groups if group.is_unsharded for param in group.fsdp_params]
+        if any(param.unsharded_param.grad is not None for param in kept):
+            torch_overrides.clip_grad_norm_(self.twins.model, math.inf)
 
     def step(self):
         self.twins.step()

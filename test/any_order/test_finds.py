@@ -60,6 +60,14 @@ class TestFinds(RankTest):
         twins.assert_same()
 
     @needs("fsdp2")
+    def test_the_step_reduces_a_heads_gradient_that_waits_for_a_dropped_graph(self):
+        twins = Twins(2, reshard_after_forward=False)
+        twins.losses(lambda model, x: model(x))
+        twins.backward(lambda model, x: model.head(x.requires_grad_()))
+        twins.step()
+        twins.assert_same()
+
+    @needs("fsdp2")
     def test_a_units_layers_accumulate_in_different_precisions(self):
         twins = Twins(2, wide_net(2), **low_precision(2, torch.float32))
         for last, is_kept in itertools.product(("", "branch.1"), (False, True)):
