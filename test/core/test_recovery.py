@@ -75,6 +75,18 @@ class TestForwardOnOneRank(RankTest):
                 self.assertEqual(twins.model(x), twins.twin(x))
         twins.train()
 
+    @control
+    def test_that_rank_repeats_an_fsdp1_part_with_gradients_and_prefetches_as_the_others(self):
+        twins = Twins(1)
+        twins.train(steps=1)
+        leaf, x = twins.model.decoder.leaf, twins.batches()[self.rank]
+        if self.rank == 0:
+            with leaf.module.register_forward_hook(fail), contextlib.suppress(KeyError):
+                leaf(x)
+        leaf(x)
+        self.assertEqual(*from_every_rank(collectives_of(twins.backward)))
+        twins.assert_same()
+
 
 @standalone
 @instantiate_parametrized_tests

@@ -241,6 +241,10 @@ def _finish_interrupted(forward: ForwardPass, units: list[Fsdp1Unit]) -> None:
         if fsdp.training_state is TrainingState.FORWARD_BACKWARD:
             reshards = has_resharded and not needs_unshard(fsdp._handle)
             reshard = _runtime_utils._post_forward_reshard if reshards else None
-            output = torch.empty(0, requires_grad=True)
+            output, finished = torch.empty(0, requires_grad=True), unit.forward.count_finished()
             _runtime_utils._post_forward(fsdp, fsdp._handle, reshard, fsdp, None, output)
+            if not has_resharded and any(map(reshards_after_forward, handles_of([unit]))):
+                # This rank may repeat the forward alone. Backward prefetching follows the order of
+                # finished forwards, which must then be the same as on the other ranks.
+                unit.forward.forget_finished(finished)
             unit.make_idle(free=False)
