@@ -8,6 +8,7 @@ import warnings
 import torch
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+from torch.distributed.fsdp import ShardingStrategy
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
@@ -86,6 +87,26 @@ class TestForwardOnOneRank(RankTest):
         leaf(x)
         self.assertEqual(*from_every_rank(collectives_of(twins.backward)))
         twins.assert_same()
+
+    def test_that_rank_repeats_an_inner_call_and_reshards_as_the_others(self):
+        twins = Twins(1)
+        twins.train(steps=1)
+        layer, x = twins.model.decoder.mix, twins.batches()[self.rank]
+        with torch.no_grad():
+            with layer.register_forward_hook(fail if self.rank == 0 else lambda *_: None):
+                with contextlib.suppress(KeyError):
+                    layer(x)
+            if self.rank == 0:
+                layer(x)
+        self.assertEqual(*from_every_rank(gathered_units(twins.model)))
+        twins.train()
+
+    @control
+    def test_a_kept_fsdp1_unit_shows_the_same_parameters_on_that_rank(self):
+        """Otherwise an edit goes to the shard on one rank and to the full weight on the others."""
+        twins = Twins(1, sharding_strategy=ShardingStrategy.SHARD_GRAD_OP, use_orig_params=True)
+        self.fail_on_rank_0(twins, "head")
+        self.assertEqual(*from_every_rank([param.shape for param in twins.model.parameters()]))
 
 
 @standalone

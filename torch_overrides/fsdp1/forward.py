@@ -176,6 +176,8 @@ def _keep_outermost_unit_unsharded(original: Function) -> Function:
         unit: Any = state.__dict__.get(UNIT)
         forward = unit and unit.tree.running_pass
         stays_unsharded = state._is_root
+        if unit is not None:
+            unit.forward.may_be_repeated = False
         if forward is not None and not unit.nesting.has_always_been_root:
             stays_unsharded = (
                 forward.entry is unit and not forward.is_recomputed and not unit.nesting.is_adopted
@@ -237,14 +239,25 @@ def _finish_interrupted(forward: ForwardPass, units: list[Fsdp1Unit]) -> None:
     """End a forward that raised. See [Note: How long a unit stays unsharded]."""
     has_resharded = forward.has_resharded()
     for unit in reversed(units):
-        fsdp = unit.fsdp
-        if fsdp.training_state is TrainingState.FORWARD_BACKWARD:
-            reshards = has_resharded and not needs_unshard(fsdp._handle)
-            reshard = _runtime_utils._post_forward_reshard if reshards else None
-            output, finished = torch.empty(0, requires_grad=True), unit.forward.count_finished()
-            _runtime_utils._post_forward(fsdp, fsdp._handle, reshard, fsdp, None, output)
-            if not has_resharded and any(map(reshards_after_forward, handles_of([unit]))):
-                # This rank may repeat the forward alone. Backward prefetching follows the order of
-                # finished forwards, which must then be the same as on the other ranks.
-                unit.forward.forget_finished(finished)
+        fsdp, handle = unit.fsdp, unit.fsdp._handle
+        if fsdp.training_state is not TrainingState.FORWARD_BACKWARD:
+            continue
+        reshard = _runtime_utils._post_forward_reshard if has_resharded else _reshard_but_keep
+        has_weights, finished = not needs_unshard(handle), unit.forward.count_finished()
+        output = torch.empty(0, requires_grad=True)
+        _runtime_utils._post_forward(
+            fsdp, handle, reshard if has_weights else None, fsdp, None, output
+        )
+        if not has_weights:  # the all-gather itself has raised
             unit.make_idle(free=False)
+        if not has_resharded and handle and reshards_after_forward(handle):
+            # This rank may repeat the forward alone. Backward prefetching follows the order of
+            # finished forwards, which must then be the same as on the other ranks.
+            unit.forward.forget_finished(finished)
+            unit.forward.may_be_repeated = True
+
+
+def _reshard_but_keep(state: FSDP, handle: FlatParamHandle | None) -> None:
+    """Leave the parameters as a finished forward does, without freeing the unsharded memory."""
+    if handle:
+        _runtime_utils._reshard(state, handle, False)

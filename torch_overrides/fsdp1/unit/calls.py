@@ -196,6 +196,7 @@ class Fsdp1Calls(Calls):
         handle = self._fsdp._handle
         if (
             self._unit.full_params.are_summoned()
+            or self._unit.forward.may_be_repeated
             or not self.has_full_weights()
             or _handles_in(module)
         ):

@@ -21,6 +21,8 @@ class Fsdp1Forward(Forward):
         super().__init__()
         self._unit, self._fsdp = unit, unit.fsdp
         self.has_been_entry = False
+        self.may_be_repeated = False
+        """Whether a forward raised and left the unit unsharded. Repeating it must reshard."""
         self.received: Any = None
         """The ``(args, kwargs)`` that FSDP gave the running forward, if they are to be checked."""
         self.entry_dtypes: set[tuple[torch.dtype, ...]] = set()
