@@ -75,14 +75,13 @@ class Comparison:
         except AssertionError:
             self._follows = False
             return
-        if arguments.get("how") == "double_backward" and len(stock[0].parameters) < len(
-            ours[0].parameters
-        ):
-            self._follows = False  # autograd.grad has lost stock's NO_SHARD parameters
-            return
-        self.compared += 1
         if action == "build":
             self._config, self._edited = arguments["config"], False
+        has_fewer_parameters = len(stock[0].parameters) < len(ours[0].parameters)
+        if has_fewer_parameters and self._config.get("strategy") == "NO_SHARD":
+            self._follows = False  # stock has lost some, after autograd.grad or in a frozen unit
+            return
+        self.compared += 1
         self._edited |= action in ("step", "edit") and any(stock[0].gathered)
         for respect, finding in worse_than(ours, stock).items():
             facts = {
