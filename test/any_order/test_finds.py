@@ -166,6 +166,18 @@ class TestFinds(RankTest):
             twins.model = wrap(twins.model, **options)
         twins.assert_same_state()
 
+    def test_a_model_is_wrapped_after_a_forward_that_left_views_as_its_parameters(self):
+        options = {"sharding_strategy": ShardingStrategy.SHARD_GRAD_OP, "use_orig_params": True}
+        twins = Twins(**options)
+        twins.renew_optimizers()
+        twins.backward()
+        twins.losses()
+        twins.step()
+        twins.extend(nn.Sequential, Leaf())
+        twins.model = wrap(twins.model, **options)
+        twins.assert_same()
+        twins.train()
+
     @control
     def test_a_prefetch_that_comes_before_a_units_backward_is_no_edit(self):
         def net():  # the root returns its child's output, so the child's backward starts first

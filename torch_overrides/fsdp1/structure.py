@@ -22,7 +22,7 @@ from ..core.registry import UNITS
 from ..patching.patcher import Function, Patcher, temporarily
 from . import unshard
 from .assignment import keeping_assignments
-from .unit import UNIT, Fsdp1Unit
+from .unit import UNIT, Fsdp1Unit, units_in
 
 
 def install(patcher: Patcher) -> None:
@@ -65,12 +65,27 @@ def _forget_units() -> None:
 def _record_unit(original: Function) -> Function:
     """A stock unit cannot tell whether another encloses it, so it takes itself for the root."""
 
-    def __init__(self: FSDP, *args: Any, **kwargs: Any) -> None:
-        original(self, *args, **kwargs)
+    def __init__(self: FSDP, module: nn.Module, *args: Any, **kwargs: Any) -> None:
+        _restore_sharded_views(module)
+        original(self, module, *args, **kwargs)
         _add(self)
         self.__dict__[UNIT].number = number_unit(self.module, self.process_group)
 
     return __init__
+
+
+def _restore_sharded_views(module: nn.Module) -> None:
+    """Point the parameters of the units inside ``module`` at their shards again.
+
+    From a forward to its backward, a SHARD_GRAD_OP unit registers views of its full weights as
+    parameters. A new unit around it would take those for its own.
+    """
+    for unit in units_in(module):
+        handle = unit.fsdp._handle
+        if handle and handle._skipped_use_sharded_views and is_between_passes(unit):
+            pause_watching([unit])
+            unit.make_idle(free=False)
+            resume_watching([unit])
 
 
 def _record_originals(original: Function) -> Function:
