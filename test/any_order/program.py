@@ -69,7 +69,7 @@ class Node(nn.Module):
 
 def _kept_by_generate(part, x):
     part.generate(x, keep=True)
-    return part.kept
+    return vars(part).pop("kept")  # no model can be deep-copied while it holds a graph
 
 
 def _with_its_slope(part, x):
