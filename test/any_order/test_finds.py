@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from harness.case import RankTest, apis, control, fault, needs
 from harness.models import WIDTH, Leaf, Net, low_precision, part_of, rootless, wide_net, wrap
 from harness.recording import collectives_of, meetings_of
-from harness.twins import Twins, through
+from harness.twins import Twins, from_every_rank, gathered_units, through
 from torch_overrides import no_sync
 
 
@@ -47,6 +47,22 @@ class TestFinds(RankTest):
         self.assertEqual(meetings_of(lambda: twins.backward(call)), 0)
         twins.step()
         twins.assert_same()
+
+    @control
+    def test_a_low_precision_head_shares_a_backward_with_the_forward_without_a_meeting(self):
+        twins = Twins(1, wide_net(1), tolerance=1e-4, **low_precision(1, torch.float32))
+        self.assertEqual(meetings_of(lambda: twins.backward(lambda m, x: m.head(m(x)))), 0)
+        twins.assert_same()
+
+    @control
+    def test_one_rank_takes_a_gradient_through_a_kept_fsdp1_head(self):
+        twins = Twins(1)
+        twins.infer()
+        x = twins.batches()[0].requires_grad_()
+        if self.rank == 0:
+            self.assertEqual(*(torch.autograd.grad(each.head(x).sum(), x) for each in twins))
+        self.assertEqual(*from_every_rank(gathered_units(twins.model)))
+        twins.train()
 
     @control
     def test_a_no_shard_layer_is_recomputed_after_the_model_without_a_meeting(self):
@@ -177,6 +193,14 @@ class TestFinds(RankTest):
         twins.model = wrap(twins.model, **options)
         twins.assert_same()
         twins.train()
+
+    @control
+    def test_a_unit_that_a_new_one_ignores_keeps_the_views_of_its_forward(self):
+        twins = Twins(sharding_strategy=ShardingStrategy.SHARD_GRAD_OP, use_orig_params=True)
+        twins.losses()
+        ignored = nn.Sequential(twins.model)
+        wrap(nn.Sequential(ignored, Leaf()), ignored_modules=[ignored])
+        self.assertEqual(twins.model.head.weight, twins.twin.head.weight)
 
     @control
     def test_a_prefetch_that_comes_before_a_units_backward_is_no_edit(self):

@@ -16,7 +16,7 @@ from torch.testing._internal.common_utils import (
 )
 
 from harness.case import RankTest, apis, control, device, fault, standalone
-from harness.models import CONFIGS, Block, Leaf, Net, part_of, rootless, wrap
+from harness.models import CONFIGS, WIDTH, Block, Leaf, Net, low_precision, part_of, rootless, wrap
 from harness.recording import collectives_of
 from harness.twins import Twins, from_every_rank, gathered_units, through
 
@@ -107,6 +107,46 @@ class TestForwardOnOneRank(RankTest):
         twins = Twins(1, sharding_strategy=ShardingStrategy.SHARD_GRAD_OP, use_orig_params=True)
         self.fail_on_rank_0(twins, "head")
         self.assertEqual(*from_every_rank([param.shape for param in twins.model.parameters()]))
+
+
+@control
+class TestAnFsdp1ForwardThatRaisesInItsFirstUnit(RankTest):
+    """Nothing has been resharded yet, so stock torch lets one rank go on alone."""
+
+    def trained(self, dtype=torch.float32, **options):
+        def net():
+            return nn.Sequential(nn.Linear(WIDTH, WIDTH), Leaf(), Leaf()).to(dtype)
+
+        twins = Twins(1, net, tolerance=1e-4, **options)
+        twins.train(steps=1)
+        return twins, twins.batches()[self.rank]
+
+    def raise_in(self, twins, x):
+        with twins.plain[1].module.register_forward_hook(fail), contextlib.suppress(KeyError):
+            twins.model(x)
+
+    def test_a_repeat_under_mixed_precision_reduces_in_the_others_order(self):
+        twins, x = self.trained(torch.float64, **low_precision(1, torch.float32))
+        if self.rank == 0:
+            self.raise_in(twins, x)
+        twins.backward()
+        twins.assert_same()
+
+    def test_what_it_has_prefetched_is_not_all_gathered_again(self):
+        twins, x = self.trained(forward_prefetch=True)
+        self.raise_in(twins, x)
+        self.assertEqual(gathered_units(twins.model), [True] * 3)
+        twins.train()
+
+    def test_one_rank_calls_the_layer_to_find_the_cause(self):
+        for grad, orig in itertools.product((False, True), repeat=2):
+            twins, x = self.trained(use_orig_params=orig)
+            self.raise_in(twins, x)
+            if self.rank == 0:
+                with torch.set_grad_enabled(grad):
+                    self.assertEqual(twins.plain[1].module(x), twins.twin[1](x))
+            self.assertEqual(*from_every_rank(gathered_units(twins.model)))
+            twins.train(steps=1)
 
 
 @standalone

@@ -101,6 +101,8 @@ def _join_the_backward(original: Function) -> Function:
             return original(state, module, handle, *args)
         if GRAD_CALL.reached is not None:
             GRAD_CALL.reached[unit] = None
+            if handle and unit.calls.is_at_an_output_of_one_rank() and unit.backward.has_weights():
+                return None  # joining would reshard the unit in the end, on this rank only
         else:
             unit.calls.note_backward_of_output()
         if unit not in unit.tree.in_backward:

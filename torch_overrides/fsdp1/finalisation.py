@@ -58,7 +58,9 @@ def _reduce_what_no_sync_left(tree: Tree[Fsdp1Unit]) -> None:
 
 
 def _reduce_and_note_gradients(tree: Tree[Fsdp1Unit], reached: list[Fsdp1Unit]) -> None:
-    for unit in reached:
+    # In the order of a usual backward. A rank that has repeated a forward alone reduces some units
+    # here that the other ranks have reduced from their hooks.
+    for unit in reversed(reached):
         if unit.forward.entry_dtypes:
             unit.forward.entry_dtypes_after_backward |= unit.forward.entry_dtypes
             unit.forward.entry_dtypes.clear()

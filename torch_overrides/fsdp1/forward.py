@@ -125,6 +125,8 @@ def _enter(original: Function, unit: Fsdp1Unit, args: Any, kwargs: Any) -> Any:
             return original(fsdp, *args, **kwargs)
     except BaseException:
         _finish_interrupted(forward, units)
+        if fsdp.forward_prefetch and not forward.has_resharded():
+            _drop_unused_prefetches(units, free=False)  # a repeat must not all-gather them again
         raise
     finally:
         if fsdp.forward_prefetch:
@@ -176,14 +178,17 @@ def _keep_outermost_unit_unsharded(original: Function) -> Function:
         unit: Any = state.__dict__.get(UNIT)
         forward = unit and unit.tree.running_pass
         stays_unsharded = state._is_root
-        if unit is not None:
-            unit.forward.may_be_repeated = False
         if forward is not None and not unit.nesting.has_always_been_root:
             stays_unsharded = (
                 forward.entry is unit and not forward.is_recomputed and not unit.nesting.is_adopted
             )
         if unit is not None and unit.forward.stays_unsharded and not in_backward():
             stays_unsharded = True
+        if unit is not None and unit.forward.interrupted:
+            if unit.forward.interrupted == "forward" and unit.calls.running:
+                stays_unsharded = True  # one rank may be looking for the cause alone
+            else:
+                unit.forward.interrupted = None
         if stays_unsharded == state._is_root:
             original(state, handle)
         else:
@@ -225,14 +230,14 @@ def _restart_forward_order(order: _ExecOrderData) -> None:
     order._iter = 0
 
 
-def _drop_unused_prefetches(units: list[Fsdp1Unit]) -> None:
+def _drop_unused_prefetches(units: list[Fsdp1Unit], free: bool = True) -> None:
     for unit in units:
         for handle in handles_of([unit]):
             handle._needs_pre_forward_unshard = False
             if handle._prefetched and handle._training_state is HandleTrainingState.IDLE:
                 compute = unit.fsdp._device_handle.current_stream()
                 order_streams(first=unit.forward.unshard_streams(), then=[compute])
-                unit.make_idle(free=reshards_after_forward(handle))
+                unit.make_idle(free=free and reshards_after_forward(handle))
 
 
 def _finish_interrupted(forward: ForwardPass, units: list[Fsdp1Unit]) -> None:
@@ -254,7 +259,7 @@ def _finish_interrupted(forward: ForwardPass, units: list[Fsdp1Unit]) -> None:
             # This rank may repeat the forward alone. Backward prefetching follows the order of
             # finished forwards, which must then be the same as on the other ranks.
             unit.forward.forget_finished(finished)
-            unit.forward.may_be_repeated = True
+            unit.forward.interrupted = "inner call" if unit.calls.running else "forward"
 
 
 def _reshard_but_keep(state: FSDP, handle: FlatParamHandle | None) -> None:

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import _unshard_param_utils
-from torch.distributed.fsdp._common_utils import TrainingState
+from torch.distributed.fsdp._common_utils import TrainingState, _set_fsdp_flattened
 from torch.distributed.fsdp._flat_param import FlatParamHandle
 
 from ..core import originals
@@ -22,6 +22,7 @@ from ..core.registry import UNITS
 from ..patching.patcher import Function, Patcher, temporarily
 from . import unshard
 from .assignment import keeping_assignments
+from .handles import handles_of
 from .unit import UNIT, Fsdp1Unit, units_in
 
 
@@ -66,7 +67,7 @@ def _record_unit(original: Function) -> Function:
     """A stock unit cannot tell whether another encloses it, so it takes itself for the root."""
 
     def __init__(self: FSDP, module: nn.Module, *args: Any, **kwargs: Any) -> None:
-        _restore_sharded_views(module)
+        _mark_views_as_flattened(module)
         original(self, module, *args, **kwargs)
         _add(self)
         self.__dict__[UNIT].number = number_unit(self.module, self.process_group)
@@ -74,18 +75,17 @@ def _record_unit(original: Function) -> Function:
     return __init__
 
 
-def _restore_sharded_views(module: nn.Module) -> None:
-    """Point the parameters of the units inside ``module`` at their shards again.
+def _mark_views_as_flattened(module: nn.Module) -> None:
+    """Keep a new unit around ``module`` from taking the inner units' weights for its own.
 
     From a forward to its backward, a SHARD_GRAD_OP unit registers views of its full weights as
-    parameters. A new unit around it would take those for its own.
+    parameters. They lack the mark by which torch knows that a parameter has a unit already.
     """
-    for unit in units_in(module):
-        handle = unit.fsdp._handle
-        if handle and handle._skipped_use_sharded_views and is_between_passes(unit):
-            pause_watching([unit])
-            unit.make_idle(free=False)
-            resume_watching([unit])
+    for handle in handles_of(units_in(module)):
+        if handle._skipped_use_sharded_views:
+            for view in handle.flat_param._tensors or ():
+                if view is not None:
+                    _set_fsdp_flattened(view)
 
 
 def _record_originals(original: Function) -> Function:

@@ -8,6 +8,7 @@ import torch
 from torch.distributed.fsdp import _runtime_utils
 from torch.distributed.fsdp._common_utils import HandleTrainingState, TrainingState
 
+from ...core.backward import GRAD_CALL
 from ...core.tensors import in_backward
 from ...core.unit.backward import Backward
 from ..handles import HOOK_STATE, handles_of, is_unsharded, reshards_after_forward
@@ -99,6 +100,17 @@ class Fsdp1Backward(Backward):
     def has_post_backward_hook(self) -> bool:
         handle = self._fsdp._handle
         return handle is not None and HOOK_STATE in handle.flat_param.__dict__
+
+    def will_reach_the_first_forward(self) -> bool:
+        """Return whether the running backward has yet to come to the post-backward hook.
+
+        Under mixed precision each forward has an AccumulateGrad, and only the first has the hook.
+        """
+        hook_state = self._fsdp._handle.flat_param.__dict__.get(HOOK_STATE, ())
+        if len(hook_state) != 2 or GRAD_CALL.reached is not None:
+            return False
+        is_elsewhere = hook_state[0] is not torch._C._current_autograd_node()
+        return is_elsewhere and torch._C._will_engine_execute_node(hook_state[0])
 
     def cancel(self) -> None:
         handle = self._fsdp._handle

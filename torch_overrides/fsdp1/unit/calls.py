@@ -34,6 +34,8 @@ from ..handles import (
 if TYPE_CHECKING:
     from . import Fsdp1Unit
 
+_CALLED_IN = "torch_overrides.called_in"
+
 
 class Fsdp1Calls(Calls):
     entry_override = "fsdp1_entry"
@@ -82,6 +84,8 @@ class Fsdp1Calls(Calls):
         ):
             return self._through_forward(body, tensors)
         _runtime_utils._lazy_init(fsdp, fsdp)
+        if unit.forward.interrupted and needs_unshard(fsdp._handle):
+            unit.forward.interrupted = None  # something else has resharded it since
         backward_setup = BackwardSetup(unit)
         try:
             return self._through_forward(body, tensors)
@@ -131,8 +135,22 @@ class Fsdp1Calls(Calls):
         if module is unit.module:
             return self.run_as_forward(body, tensors)
         if torch.is_grad_enabled() and self.has_full_weights() and not _handles_in(module):
-            self._meet_if_a_gradient_comes()  # on stock torch, one rank could do this alone
+            return self._run_as_one_rank_may(body, tensors)
         return self._run_inner_module(body, tensors)
+
+    def _run_as_one_rank_may(self, body: Body, tensors: list[Any]) -> Any:
+        """Run an inner call that one rank could make alone on stock torch, backward included."""
+        self._meet_if_a_gradient_comes()
+        output = self._run_inner_module(body, tensors)
+        for tensor in tensors_in(output):
+            if tensor.grad_fn is not None:
+                tensor.grad_fn.metadata[_CALLED_IN] = id(self)  # type: ignore[index]
+        return output
+
+    def is_at_an_output_of_one_rank(self) -> bool:
+        """Return whether autograd is at the output of a call that one rank may have made alone."""
+        node: Any = torch._C._current_autograd_node()
+        return node is not None and node.metadata.get(_CALLED_IN) == id(self)
 
     def _meet_if_a_gradient_comes(self) -> None:
         handle, weak_unit = self._fsdp._handle, weakref.ref(self._unit)
@@ -144,9 +162,13 @@ class Fsdp1Calls(Calls):
         ):
             return
 
+        follows_a_forward = self._unit.backward.has_post_backward_hook()
+
         @torch.utils.hooks.unserializable_hook
         def meet_first(_gradient: torch.Tensor) -> None:
-            if (unit := weak_unit()) is not None and unit.fsdp._sync_gradients:
+            if (unit := weak_unit()) is None or not unit.fsdp._sync_gradients:
+                return
+            if not (follows_a_forward and unit.backward.will_reach_the_first_forward()):
                 meet_to_reduce(unit)
 
         self._meeting_hook = handle.flat_param.register_hook(meet_first)
@@ -196,7 +218,7 @@ class Fsdp1Calls(Calls):
         handle = self._fsdp._handle
         if (
             self._unit.full_params.are_summoned()
-            or self._unit.forward.may_be_repeated
+            or self._unit.forward.interrupted == "inner call"
             or not self.has_full_weights()
             or _handles_in(module)
         ):

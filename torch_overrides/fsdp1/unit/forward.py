@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch.distributed.fsdp import _runtime_utils
@@ -21,8 +21,8 @@ class Fsdp1Forward(Forward):
         super().__init__()
         self._unit, self._fsdp = unit, unit.fsdp
         self.has_been_entry = False
-        self.may_be_repeated = False
-        """Whether a forward raised and left the unit unsharded. Repeating it must reshard."""
+        self.interrupted: Literal["forward", "inner call"] | None = None
+        """What raised and left the unit unsharded. Only a repeat of that reshards it."""
         self.received: Any = None
         """The ``(args, kwargs)`` that FSDP gave the running forward, if they are to be checked."""
         self.entry_dtypes: set[tuple[torch.dtype, ...]] = set()
