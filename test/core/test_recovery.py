@@ -109,9 +109,8 @@ class TestForwardOnOneRank(RankTest):
         self.assertEqual(*from_every_rank([param.shape for param in twins.model.parameters()]))
 
 
-@control
-class TestAnFsdp1ForwardThatRaisesInItsFirstUnit(RankTest):
-    """Nothing has been resharded yet, so stock torch lets one rank go on alone."""
+class TestAnFsdp1ForwardThatRaisesBeforeAnyReshard(RankTest):
+    """Stock torch lets one rank go on alone."""
 
     def trained(self, dtype=torch.float32, **options):
         def net():
@@ -125,6 +124,7 @@ class TestAnFsdp1ForwardThatRaisesInItsFirstUnit(RankTest):
         with twins.plain[1].module.register_forward_hook(fail), contextlib.suppress(KeyError):
             twins.model(x)
 
+    @control
     def test_a_repeat_under_mixed_precision_reduces_in_the_others_order(self):
         twins, x = self.trained(torch.float64, **low_precision(1, torch.float32))
         if self.rank == 0:
@@ -132,12 +132,31 @@ class TestAnFsdp1ForwardThatRaisesInItsFirstUnit(RankTest):
         twins.backward()
         twins.assert_same()
 
+    def test_so_does_one_whose_units_do_not_run_in_the_order_of_their_definition(self):
+        class Backwards(nn.Sequential):
+            def forward(self, x):
+                return self[1](self[2](self[0](x)))
+
+        def net():
+            return Backwards(nn.Linear(WIDTH, WIDTH), Leaf(), Leaf()).double()
+
+        options = {"sharding_strategy": ShardingStrategy.SHARD_GRAD_OP, "tolerance": 1e-4}
+        twins = Twins(1, net, **options, **low_precision(1, torch.float32))
+        twins.train(steps=1)
+        x = twins.batches()[self.rank]
+        if self.rank == 0:
+            self.raise_in(twins, x)
+        twins.backward()
+        twins.assert_same()
+
+    @control
     def test_what_it_has_prefetched_is_not_all_gathered_again(self):
         twins, x = self.trained(forward_prefetch=True)
         self.raise_in(twins, x)
         self.assertEqual(gathered_units(twins.model), [True] * 3)
         twins.train()
 
+    @control
     def test_one_rank_calls_the_layer_to_find_the_cause(self):
         for grad, orig in itertools.product((False, True), repeat=2):
             twins, x = self.trained(use_orig_params=orig)

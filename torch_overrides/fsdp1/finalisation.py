@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch.distributed.fsdp import _runtime_utils
 from torch.distributed.fsdp._common_utils import HandleTrainingState, TrainingState
@@ -60,7 +62,7 @@ def _reduce_what_no_sync_left(tree: Tree[Fsdp1Unit]) -> None:
 def _reduce_and_note_gradients(tree: Tree[Fsdp1Unit], reached: list[Fsdp1Unit]) -> None:
     # In the order of a usual backward. A rank that has repeated a forward alone reduces some units
     # here that the other ranks have reduced from their hooks.
-    for unit in reversed(reached):
+    for unit in sorted(reached, key=_place_in_forward)[::-1]:
         if unit.forward.entry_dtypes:
             unit.forward.entry_dtypes_after_backward |= unit.forward.entry_dtypes
             unit.forward.entry_dtypes.clear()
@@ -77,6 +79,12 @@ def _reduce_and_note_gradients(tree: Tree[Fsdp1Unit], reached: list[Fsdp1Unit]) 
         unit.gradients.are_unclipped = has_gradient = handle._training_state is _POST
         if has_gradient and not unit.fsdp._sync_gradients:
             tree.unsynced[unit] = None
+
+
+def _place_in_forward(unit: Fsdp1Unit) -> float:
+    """Return where the unit ran in the first iteration, or infinity if it did not."""
+    index = unit.fsdp._handle and unit.fsdp._handle._pre_forward_order_index
+    return math.inf if index is None else index
 
 
 def _run_torchs_final_callback(acting_root: Fsdp1Unit, reached: list[Fsdp1Unit]) -> None:
