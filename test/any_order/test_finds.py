@@ -65,6 +65,14 @@ class TestFinds(RankTest):
         twins.train()
 
     @control
+    def test_an_inputs_gradient_through_a_kept_fsdp1_head_that_is_frozen(self):
+        twins = Twins(1, lambda: Net().requires_grad_(False))
+        twins.infer()
+        x = twins.batches()[0].requires_grad_()
+        self.assertEqual(*(torch.autograd.grad(each.head(x).sum(), x) for each in twins))
+        twins.infer()
+
+    @control
     def test_a_no_shard_layer_is_recomputed_after_the_model_without_a_meeting(self):
         twins = Twins(1, sharding_strategy=ShardingStrategy.NO_SHARD)
 

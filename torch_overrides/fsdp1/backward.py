@@ -102,6 +102,7 @@ def _join_the_backward(original: Function) -> Function:
         if GRAD_CALL.reached is not None:
             GRAD_CALL.reached[unit] = None
             if handle and unit.calls.is_at_an_output_of_one_rank() and unit.backward.has_weights():
+                _remove_hook_that_would_raise(unit, handle)
                 return None  # joining would reshard the unit in the end, on this rank only
         else:
             unit.calls.note_backward_of_output()
@@ -120,12 +121,17 @@ def _join_the_backward(original: Function) -> Function:
                 and unit in unit.tree.run_by_several_entries
             ):
                 unit.backward.reopen()
-            is_frozen = not handle.flat_param.requires_grad
-            if GRAD_CALL.reached is not None and is_frozen and unit.backward.has_hook_on_a_leaf:
-                unit.backward.remove_post_backward_hook()
+            _remove_hook_that_would_raise(unit, handle)
         return original(state, module, handle, *args)
 
     return _pre_backward_hook
+
+
+def _remove_hook_that_would_raise(unit: Fsdp1Unit, handle: FlatParamHandle) -> None:
+    """In ``torch.autograd.grad``, remove a frozen unit's hook if it is on a leaf."""
+    is_frozen = not handle.flat_param.requires_grad
+    if GRAD_CALL.reached is not None and is_frozen and unit.backward.has_hook_on_a_leaf:
+        unit.backward.remove_post_backward_hook()
 
 
 def _join(entry: Fsdp1Unit) -> None:
