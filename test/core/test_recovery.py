@@ -27,13 +27,13 @@ def fail(*_):
 
 @instantiate_parametrized_tests
 class TestForwardOnOneRank(RankTest):
-    def fail_on_rank_0(self, twins, name):
+    def fail_on_rank_0(self, twins, name, called=""):
         module = part_of(twins.plain, name)
         with module.register_forward_hook(
             fail if self.rank == 0 else lambda *_: None, prepend=True
         ):
             with contextlib.suppress(KeyError):
-                twins.model(twins.batches()[self.rank])
+                part_of(twins.model, called)(twins.batches()[self.rank])
 
     @control
     @parametrize("api", apis())
@@ -91,13 +91,11 @@ class TestForwardOnOneRank(RankTest):
     def test_that_rank_repeats_an_inner_call_and_reshards_as_the_others(self):
         twins = Twins(1)
         twins.train(steps=1)
-        layer, x = twins.model.decoder.mix, twins.batches()[self.rank]
+        x = twins.batches()[self.rank]
         with torch.no_grad():
-            with layer.register_forward_hook(fail if self.rank == 0 else lambda *_: None):
-                with contextlib.suppress(KeyError):
-                    layer(x)
+            self.fail_on_rank_0(twins, "decoder.mix", called="decoder.mix")
             if self.rank == 0:
-                layer(x)
+                twins.model.decoder.mix(x)
         self.assertEqual(*from_every_rank(gathered_units(twins.model)))
         twins.train()
 

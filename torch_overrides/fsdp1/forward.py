@@ -113,6 +113,7 @@ def _enter(original: Function, unit: Fsdp1Unit, args: Any, kwargs: Any) -> Any:
         )
     _prefetch_earlier_entries_alike(unit)
     forward, backward_follows = ForwardPass(unit), torch.is_grad_enabled()
+    may_be_repeated_alone = False
     try:
         forward.begin()
         given = args, kwargs
@@ -124,13 +125,13 @@ def _enter(original: Function, unit: Fsdp1Unit, args: Any, kwargs: Any) -> Any:
         with passing_on_writes(given, (args, kwargs)):
             return original(fsdp, *args, **kwargs)
     except BaseException:
-        _finish_interrupted(forward, units)
-        if fsdp.forward_prefetch and not forward.has_resharded():
-            _drop_unused_prefetches(units, free=False)  # a repeat must not all-gather them again
+        may_be_repeated_alone = not forward.has_resharded()
+        _finish_interrupted(units, may_be_repeated_alone)
         raise
     finally:
         if fsdp.forward_prefetch:
-            _drop_unused_prefetches(units)
+            # One rank's repeat must not all-gather the prefetched units again.
+            _drop_unused_prefetches(units, free=not may_be_repeated_alone)
         forward.end(backward_follows)
 
 
@@ -230,7 +231,7 @@ def _restart_forward_order(order: _ExecOrderData) -> None:
     order._iter = 0
 
 
-def _drop_unused_prefetches(units: list[Fsdp1Unit], free: bool = True) -> None:
+def _drop_unused_prefetches(units: list[Fsdp1Unit], free: bool) -> None:
     for unit in units:
         for handle in handles_of([unit]):
             handle._needs_pre_forward_unshard = False
@@ -240,14 +241,15 @@ def _drop_unused_prefetches(units: list[Fsdp1Unit], free: bool = True) -> None:
                 unit.make_idle(free=free and reshards_after_forward(handle))
 
 
-def _finish_interrupted(forward: ForwardPass, units: list[Fsdp1Unit]) -> None:
+def _finish_interrupted(units: list[Fsdp1Unit], may_be_repeated_alone: bool) -> None:
     """End a forward that raised. See [Note: How long a unit stays unsharded]."""
-    has_resharded = forward.has_resharded()
     for unit in reversed(units):
         fsdp, handle = unit.fsdp, unit.fsdp._handle
         if fsdp.training_state is not TrainingState.FORWARD_BACKWARD:
             continue
-        reshard = _runtime_utils._post_forward_reshard if has_resharded else _reshard_but_keep
+        reshard = (
+            _reshard_but_keep if may_be_repeated_alone else _runtime_utils._post_forward_reshard
+        )
         has_weights, finished = not needs_unshard(handle), unit.forward.count_finished()
         output = torch.empty(0, requires_grad=True)
         _runtime_utils._post_forward(
@@ -255,9 +257,9 @@ def _finish_interrupted(forward: ForwardPass, units: list[Fsdp1Unit]) -> None:
         )
         if not has_weights:  # the all-gather itself has raised
             unit.make_idle(free=False)
-        if not has_resharded and handle and reshards_after_forward(handle):
-            # This rank may repeat the forward alone. Backward prefetching follows the order of
-            # finished forwards, which must then be the same as on the other ranks.
+        if may_be_repeated_alone and handle and reshards_after_forward(handle):
+            # Backward prefetching follows the order of finished forwards, which must be the same
+            # after the repeat as on the other ranks.
             unit.forward.forget_finished(finished)
             unit.forward.interrupted = "inner call" if unit.calls.running else "forward"
 
