@@ -1,6 +1,7 @@
 """Orders that the state machine found, kept by name."""
 
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import nn
@@ -52,6 +53,21 @@ class TestFinds(RankTest):
     def test_a_low_precision_head_shares_a_backward_with_the_forward_without_a_meeting(self):
         twins = Twins(1, wide_net(1), tolerance=1e-4, **low_precision(1, torch.float32))
         self.assertEqual(meetings_of(lambda: twins.backward(lambda m, x: m.head(m(x)))), 0)
+        twins.assert_same()
+
+    @control
+    def test_a_kept_fsdp1_head_that_runs_in_a_thread_shares_the_forwards_backward(self):
+        """Each thread numbers its autograd nodes from zero, so the lower may be the later."""
+        twins = Twins(1)
+        twins.train(steps=1)
+
+        def call(model, x):
+            hidden = model(x)
+            with ThreadPoolExecutor(1) as pool:
+                return hidden + pool.submit(model.head, hidden).result()
+
+        self.assertEqual(meetings_of(lambda: twins.backward(call)), 0)
+        twins.step()
         twins.assert_same()
 
     @control

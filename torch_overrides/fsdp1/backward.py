@@ -94,17 +94,17 @@ def _join_the_backward(original: Function) -> Function:
     """A stock backward that misses the root is never finalised, and its gradients are lost."""
 
     def _pre_backward_hook(
-        state: FSDP, module: nn.Module, handle: FlatParamHandle | None, *args: Any
+        state: FSDP, module: nn.Module, handle: FlatParamHandle | None, grad: Any, *args: Any
     ) -> object:
         unit = state.__dict__.get(UNIT)
         if unit is None:
-            return original(state, module, handle, *args)
+            return original(state, module, handle, grad, *args)
         if GRAD_CALL.reached is not None:
             GRAD_CALL.reached[unit] = None
             if handle and unit.calls.is_at_an_output_of_one_rank() and unit.backward.has_weights():
                 _remove_hook_that_would_raise(unit, handle)
                 return None  # joining would reshard the unit in the end, on this rank only
-        else:
+        elif grad is not None:  # torch's hook on an output; our own calls pass no gradient
             unit.calls.note_backward_of_output()
         if unit not in unit.tree.in_backward:
             _join(unit)
@@ -122,7 +122,7 @@ def _join_the_backward(original: Function) -> Function:
             ):
                 unit.backward.reopen()
             _remove_hook_that_would_raise(unit, handle)
-        return original(state, module, handle, *args)
+        return original(state, module, handle, grad, *args)
 
     return _pre_backward_hook
 
@@ -152,9 +152,9 @@ def expect_backward_inside_forward(entry: Fsdp1Unit) -> None:
 
     Lightning's manual optimisation runs one, and stock torch finds the entry unit unprepared.
     """
-    hook_state = entry.fsdp._handle.flat_param.__dict__.get(HOOK_STATE, ())
-    if len(hook_state) == 2 and entry.tree.running_pass is not None:  # else the unit is frozen
-        hook = hook_state[0].register_prehook(functools.partial(_leave_the_forward, entry))
+    node = entry.backward.node_with_post_backward_hook()
+    if node is not None and entry.tree.running_pass is not None:
+        hook = node.register_prehook(functools.partial(_leave_the_forward, entry))
         entry.tree.running_pass.cleanup.callback(hook.remove)
 
 

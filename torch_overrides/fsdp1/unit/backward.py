@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 import torch
+from torch.autograd.graph import Node
 from torch.distributed.fsdp import _runtime_utils
 from torch.distributed.fsdp._common_utils import HandleTrainingState, TrainingState
 
@@ -101,16 +102,21 @@ class Fsdp1Backward(Backward):
         handle = self._fsdp._handle
         return handle is not None and HOOK_STATE in handle.flat_param.__dict__
 
+    def node_with_post_backward_hook(self) -> Node | None:
+        """Return the AccumulateGrad that has the hook. A frozen unit's hook is on its inputs."""
+        hook_state = self._fsdp._handle.flat_param.__dict__.get(HOOK_STATE, ())
+        return hook_state[0] if len(hook_state) == 2 else None
+
     def will_reach_the_first_forward(self) -> bool:
         """Return whether the running backward has yet to come to the post-backward hook.
 
         Under mixed precision each forward has an AccumulateGrad, and only the first has the hook.
         """
-        hook_state = self._fsdp._handle.flat_param.__dict__.get(HOOK_STATE, ())
-        if len(hook_state) != 2 or GRAD_CALL.reached is not None:
+        node = self.node_with_post_backward_hook()
+        if node is None or GRAD_CALL.reached is not None:
             return False
-        is_elsewhere = hook_state[0] is not torch._C._current_autograd_node()
-        return is_elsewhere and torch._C._will_engine_execute_node(hook_state[0])
+        is_elsewhere = node is not torch._C._current_autograd_node()
+        return is_elsewhere and torch._C._will_engine_execute_node(node)
 
     def cancel(self) -> None:
         handle = self._fsdp._handle

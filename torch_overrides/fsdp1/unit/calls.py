@@ -16,7 +16,6 @@ from torch.distributed.fsdp._common_utils import TrainingState
 from torch.distributed.fsdp._flat_param import FlatParamHandle
 from torch.utils.hooks import RemovableHandle
 
-from ...core.backward import next_node_number
 from ...core.meeting import meet_to_reduce
 from ...core.passes import BackwardSetup, pause_watching, resume_watching
 from ...core.registry import UNITS
@@ -49,8 +48,6 @@ class Fsdp1Calls(Calls):
         self._meeting_hook: RemovableHandle | None = None
         """A gradient hook on the flat parameter that meets the other ranks before the reduction.
         An inner call registers it. It goes if a usual forward has the unit reduce anyway."""
-        self._first_inner_node = 0
-        """Autograd's number for the first node of the inner call that registered that hook."""
 
     def can_run_directly(self) -> bool:
         unit = self._unit
@@ -172,7 +169,6 @@ class Fsdp1Calls(Calls):
                 meet_to_reduce(unit)
 
         self._meeting_hook = handle.flat_param.register_hook(meet_first)
-        self._first_inner_node = next_node_number()
 
     def cancel_meeting(self) -> None:
         """Reduce without a meeting, because stock torch would reduce in this backward too."""
@@ -181,9 +177,10 @@ class Fsdp1Calls(Calls):
             self._meeting_hook = None
 
     def note_backward_of_output(self) -> None:
-        """Cancel the meeting if the running backward has reached an earlier forward's output."""
-        node = self._meeting_hook and torch._C._current_autograd_node()
-        if node and node._sequence_nr() < self._first_inner_node:
+        """Cancel the meeting if autograd is at the output of a call that all ranks have made."""
+        node: Any = self._meeting_hook and torch._C._current_autograd_node()
+        # An input that a call has handed back may be a leaf, which has no node to carry the mark.
+        if node and node.next_functions and not self.is_at_an_output_of_one_rank():
             self.cancel_meeting()
 
     def _run_inner_module(self, body: Body, tensors: list[Any]) -> Any:
