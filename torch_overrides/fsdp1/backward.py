@@ -24,6 +24,7 @@ from .finalisation import finalise
 from .handles import HOOK_STATE, handles_of
 from .root import adopting_inner_units
 from .unit import UNIT, Fsdp1Unit, unit_of
+from .unit.calls import ONE_RANKS_CALL
 
 
 def install(patcher: Patcher) -> None:
@@ -48,6 +49,12 @@ def install(patcher: Patcher) -> None:
             "_ran_pre_backward_hook",
             "_needs_pre_backward_unshard",
         ],
+    )
+    patcher.wrap(
+        _runtime_utils,
+        "_register_pre_backward_hooks",
+        _hook_an_inner_calls_outputs,
+        takes=["state", "module", "outputs", "handle"],
     )
     patcher.wrap(
         _runtime_utils,
@@ -90,6 +97,22 @@ def _share_one_tree(original: Function) -> Function:
     return _share_state_and_init_handle_attrs
 
 
+def _hook_an_inner_calls_outputs(original: Function) -> Function:
+    """A hook that the other ranks may lack must not be taken for a sign that they have come."""
+
+    def _register_pre_backward_hooks(
+        state: FSDP, module: nn.Module, outputs: Any, handle: FlatParamHandle | None
+    ) -> Any:
+        unit = state.__dict__.get(UNIT)
+        if unit is None or (call := unit.calls.inner_call) is None:
+            return original(state, module, outputs, handle)
+        module = ONE_RANKS_CALL if call.may_be_alone else module
+        original(state, module, call.computed_among(outputs), handle)
+        return outputs
+
+    return _register_pre_backward_hooks
+
+
 def _join_the_backward(original: Function) -> Function:
     """A stock backward that misses the root is never finalised, and its gradients are lost."""
 
@@ -101,11 +124,11 @@ def _join_the_backward(original: Function) -> Function:
             return original(state, module, handle, grad, *args)
         if GRAD_CALL.reached is not None:
             GRAD_CALL.reached[unit] = None
-            if handle and unit.calls.is_at_an_output_of_one_rank() and unit.backward.has_weights():
+            if handle and module is ONE_RANKS_CALL and unit.backward.has_weights():
                 _remove_hook_that_would_raise(unit, handle)
                 return None  # joining would reshard the unit in the end, on this rank only
-        elif grad is not None:  # torch's hook on an output; our own calls pass no gradient
-            unit.calls.note_backward_of_output()
+        elif module is not ONE_RANKS_CALL and grad is not None:  # our own calls pass no gradient
+            unit.calls.cancel_meeting()
         if unit not in unit.tree.in_backward:
             _join(unit)
         if state._is_root:

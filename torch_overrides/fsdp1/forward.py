@@ -10,7 +10,7 @@ from torch.distributed.fsdp import _runtime_utils
 from torch.distributed.fsdp._common_utils import HandleTrainingState, TrainingState
 from torch.distributed.fsdp._flat_param import FlatParamHandle
 
-from ..core.backward import hook_hidden_outputs, next_node_number
+from ..core.backward import GRAD_CALL, hook_hidden_outputs, next_node_number
 from ..core.casting import CastOnRefusal
 from ..core.passes import ForwardPass
 from ..core.streams import order_streams
@@ -166,6 +166,11 @@ def _recompute(original: Function, unit: Fsdp1Unit, args: Any, kwargs: Any) -> A
     try:
         return original(unit.fsdp, *args, **kwargs)
     finally:
+        # Checkpointing stops the forward early. If torch.autograd.grad has left the unit out of
+        # its backward, as it does for one rank's call, nothing else would make the unit idle.
+        is_left_out = GRAD_CALL.reached is not None and unit not in unit.tree.in_backward
+        if is_left_out and not unit.is_idle():
+            unit.make_idle(free=False)
         forward.end(backward_follows=False)
 
 

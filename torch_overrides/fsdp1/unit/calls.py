@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -16,6 +16,7 @@ from torch.distributed.fsdp._common_utils import TrainingState
 from torch.distributed.fsdp._flat_param import FlatParamHandle
 from torch.utils.hooks import RemovableHandle
 
+from ...core.backward import hook_hidden_outputs, next_node_number, nodes_of
 from ...core.meeting import meet_to_reduce
 from ...core.passes import BackwardSetup, pause_watching, resume_watching
 from ...core.registry import UNITS
@@ -33,7 +34,19 @@ from ..handles import (
 if TYPE_CHECKING:
     from . import Fsdp1Unit
 
-_CALLED_IN = "torch_overrides.called_in"
+ONE_RANKS_CALL = nn.Module()
+"""Takes the place of ``module`` in the pre-backward hooks of a call that a rank may make alone."""
+
+
+class InnerCall(NamedTuple):
+    inputs: list[torch.Tensor]
+    may_be_alone: bool
+    """Whether one rank could make this call alone on stock torch, backward included."""
+
+    def computed_among(self, outputs: object) -> list[torch.Tensor]:
+        """Return the tensors to hook. An input that is handed back leads to no weight."""
+        given = set(map(id, self.inputs))
+        return [tensor for tensor in tensors_in(outputs) if id(tensor) not in given]
 
 
 class Fsdp1Calls(Calls):
@@ -45,6 +58,8 @@ class Fsdp1Calls(Calls):
         self._unit, self._fsdp = unit, unit.fsdp
         self.runs_inner_module = False
         """Whether the running forward is only that of a module inside the unit."""
+        self.inner_call: InnerCall | None = None
+        """The inner call that FSDP's forward is running in place of the module."""
         self._meeting_hook: RemovableHandle | None = None
         """A gradient hook on the flat parameter that meets the other ranks before the reduction.
         An inner call registers it. It goes if a usual forward has the unit reduce anyway."""
@@ -131,23 +146,41 @@ class Fsdp1Calls(Calls):
             return body(tensors)
         if module is unit.module:
             return self.run_as_forward(body, tensors)
-        if torch.is_grad_enabled() and self.has_full_weights() and not _handles_in(module):
-            return self._run_as_one_rank_may(body, tensors)
-        return self._run_inner_module(body, tensors)
+        may_be_alone = (
+            torch.is_grad_enabled() and self.has_full_weights() and not _handles_in(module)
+        )
+        call = InnerCall(tensors_in(tensors), may_be_alone)
+        if may_be_alone:
+            self._meet_if_a_gradient_comes()
+            if self._can_join_the_last_forward(module, tensors):
+                return self._join_the_last_forward(call, body, tensors)
+        with temporarily(self, why="it decides how FSDP hooks the outputs", inner_call=call):
+            return self._run_inner_module(body, tensors)
 
-    def _run_as_one_rank_may(self, body: Body, tensors: list[Any]) -> Any:
-        """Run an inner call that one rank could make alone on stock torch, backward included."""
-        self._meet_if_a_gradient_comes()
-        output = self._run_inner_module(body, tensors)
-        for tensor in tensors_in(output):
-            if tensor.grad_fn is not None:
-                tensor.grad_fn.metadata[_CALLED_IN] = id(self)  # type: ignore[index]
+    def _join_the_last_forward(self, call: InnerCall, body: Body, tensors: list[Any]) -> Any:
+        """Compute with that forward's views, as stock torch does, and hook the outputs."""
+        unit, fsdp = self._unit, self._fsdp
+        unit.backward.first_node = next_node_number()
+        output = body(tensors)
+        computed = call.computed_among(output)
+        _runtime_utils._register_pre_backward_hooks(fsdp, ONE_RANKS_CALL, computed, fsdp._handle)
+        hook_hidden_outputs(unit, output)
         return output
 
-    def is_at_an_output_of_one_rank(self) -> bool:
-        """Return whether autograd is at the output of a call that one rank may have made alone."""
-        node: Any = torch._C._current_autograd_node()
-        return node is not None and node.metadata.get(_CALLED_IN) == id(self)
+    def _can_join_the_last_forward(self, module: nn.Module, tensors: list[Any]) -> bool:
+        """Return whether a forward that awaits its backward has left views that autograd can use.
+
+        Another forward would replace them, and the user may be about to ask for their gradient.
+        """
+        unit = self._unit
+        return (
+            unit.is_idle()
+            and not in_backward()
+            and unit.backward.has_post_backward_hook()
+            and not unit.tree.in_backward  # a backward has raised, and a forward must clear up
+            and self._has_usable_views(module, tensors)
+            and all(view is not None and nodes_of(view) for view in unit.params.on_modules())
+        )
 
     def _meet_if_a_gradient_comes(self) -> None:
         handle, weak_unit = self._fsdp._handle, weakref.ref(self._unit)
@@ -176,13 +209,6 @@ class Fsdp1Calls(Calls):
             self._meeting_hook.remove()
             self._meeting_hook = None
 
-    def note_backward_of_output(self) -> None:
-        """Cancel the meeting if autograd is at the output of a call that all ranks have made."""
-        node: Any = self._meeting_hook and torch._C._current_autograd_node()
-        # An input that a call has handed back may be a leaf, which has no node to carry the mark.
-        if node and node.next_functions and not self.is_at_an_output_of_one_rank():
-            self.cancel_meeting()
-
     def _run_inner_module(self, body: Body, tensors: list[Any]) -> Any:
         with temporarily(self._fsdp, why="the next unit may not run", forward_prefetch=False):
             with temporarily(
@@ -193,7 +219,9 @@ class Fsdp1Calls(Calls):
     def _works_as_it_is(self, module: nn.Module, tensors: list[Any]) -> bool:
         """Return whether ``module`` can run on its weights as they are now, without FSDP."""
         handle = self._fsdp._handle
-        if not torch.is_grad_enabled() and self._has_usable_views(module, tensors):
+        # FSDP's forward assigns to ``.data``, which crashes inside a torch.func transform.
+        needs_no_hooks = not torch.is_grad_enabled() or torch._C._are_functorch_transforms_active()
+        if needs_no_hooks and self._has_usable_views(module, tensors):
             return True  # this changes no state, so threads may do it at once
         is_full = self._unit.full_params.are_summoned() or (
             handle is not None
