@@ -3,13 +3,16 @@
 import torch
 from torch import nn
 from torch.autograd import grad
+from torch.distributed.fsdp import ShardingStrategy
 from torch.testing._internal.common_utils import run_tests
 from torch.utils.checkpoint import checkpoint
 
-from harness.case import RankTest, control
+from harness.case import RankTest, control, fault
 from harness.models import WIDTH, Leaf, low_precision
 from harness.recording import meetings_of
 from harness.twins import Twins, from_every_rank, gathered_units
+
+NOT_REDUCED = "must match the size|was not reduced"
 
 
 class Adapter(nn.Linear):
@@ -28,6 +31,11 @@ class Adapted(nn.Module):
 
     def forward(self, x):
         return self.head(sum(self.adapter(self.leaf(x))))
+
+
+class Shift(nn.Linear):
+    def forward(self, x):
+        return x.add_(self.bias + self.weight[0])
 
 
 def slope(function, x, **options):
@@ -70,6 +78,12 @@ class TestKeptHead(RankTest):
         self.compare_on_rank_0(lambda model, x: torch.func.jacrev(model.head)(x.detach()))
 
     @control
+    def test_such_a_transform_around_vmap(self):
+        self.compare_on_rank_0(
+            lambda model, x: torch.func.jacrev(torch.vmap(model.head))(x.detach())
+        )
+
+    @control
     def test_the_gradient_of_a_weight_that_was_read_before_the_call(self):
         def probe(model, x):
             weight = model.head.weight
@@ -98,6 +112,24 @@ class TestKeptHead(RankTest):
 
         self.assertEqual(meetings_of(lambda: twins.backward(penalised)), 0)
         twins.assert_same()
+
+
+class TestABackwardOfItsOwn(RankTest):
+    def train_after_a_validation(self, head, call):
+        for strategy in (ShardingStrategy.FULL_SHARD, ShardingStrategy.NO_SHARD):
+            twins = Twins(
+                1, lambda: nn.Sequential(Leaf(), head(WIDTH, WIDTH)), sharding_strategy=strategy
+            )
+            twins.infer()
+            twins.train(call)
+
+    @fault(NOT_REDUCED)
+    def test_through_a_layer_that_changes_its_input_in_place(self):
+        self.train_after_a_validation(Shift, lambda model, x: model[1](x))
+
+    @fault(NOT_REDUCED)
+    def test_through_vmap(self):
+        self.train_after_a_validation(nn.Linear, lambda model, x: torch.vmap(model[1])(x))
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ from .finalisation import finalise
 from .handles import HOOK_STATE, handles_of
 from .root import adopting_inner_units
 from .unit import UNIT, Fsdp1Unit, unit_of
-from .unit.calls import ONE_RANKS_CALL
+from .unit.inner_call import ONE_RANKS_CALL
 
 
 def install(patcher: Patcher) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -30,23 +30,10 @@ from ..handles import (
     reshards_after_forward,
     storage_is_current,
 )
+from .inner_call import ONE_RANKS_CALL, InnerCall, is_differentiated_by_torch_func
 
 if TYPE_CHECKING:
     from . import Fsdp1Unit
-
-ONE_RANKS_CALL = nn.Module()
-"""Takes the place of ``module`` in the pre-backward hooks of a call that a rank may make alone."""
-
-
-class InnerCall(NamedTuple):
-    inputs: list[torch.Tensor]
-    may_be_alone: bool
-    """Whether one rank could make this call alone on stock torch, backward included."""
-
-    def computed_among(self, outputs: object) -> list[torch.Tensor]:
-        """Return the tensors to hook. An input that is handed back leads to no weight."""
-        given = set(map(id, self.inputs))
-        return [tensor for tensor in tensors_in(outputs) if id(tensor) not in given]
 
 
 class Fsdp1Calls(Calls):
@@ -219,8 +206,14 @@ class Fsdp1Calls(Calls):
     def _works_as_it_is(self, module: nn.Module, tensors: list[Any]) -> bool:
         """Return whether ``module`` can run on its weights as they are now, without FSDP."""
         handle = self._fsdp._handle
-        # FSDP's forward assigns to ``.data``, which crashes inside a torch.func transform.
-        needs_no_hooks = not torch.is_grad_enabled() or torch._C._are_functorch_transforms_active()
+        needs_no_hooks = not torch.is_grad_enabled()
+        if handle is not None and is_differentiated_by_torch_func(tensors):
+            # FSDP's forward assigns to ``.data``, which fails there. Without a forward's hook, a
+            # backward through the result raises, except that NO_SHARD would silently not reduce.
+            has_hook = self._unit.backward.has_post_backward_hook()
+            needs_no_hooks |= (
+                handle.uses_sharded_strategy or has_hook or not handle.flat_param.requires_grad
+            )
         if needs_no_hooks and self._has_usable_views(module, tensors):
             return True  # this changes no state, so threads may do it at once
         is_full = self._unit.full_params.are_summoned() or (
