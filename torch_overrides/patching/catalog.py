@@ -85,7 +85,7 @@ OVERRIDES = (
         "fsdp1.forward:install",
         wraps="FullyShardedDataParallel.forward _runtime_utils._post_forward_reshard "
         "_runtime_utils._pre_backward_hook _runtime_utils._share_state_and_init_handle_attrs "
-        "_runtime_utils._pre_forward "
+        "_runtime_utils._pre_forward _runtime_utils._register_pre_backward_hooks "
         "_runtime_utils.register_multi_grad_hook",
         remove_when="torch ends a backward that entered below the root",
         needs=("fsdp1_structure",),
