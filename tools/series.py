@@ -106,7 +106,8 @@ def export(tree: Path, destination: Path = PATCHES) -> None:
 
 def pytest(tree: Path | None, *arguments: str | Path, **variables: str) -> str:
     """Run on the torch in ``tree``, or else on the installed one. Returns pytest's totals."""
-    paths = os.pathsep.join(str(each) for each in (tree, ROOT / "test", ROOT) if each is not None)
+    # Without the checkout itself, which would hide the installed wheel from the tests of it.
+    paths = os.pathsep.join(str(each) for each in (tree, ROOT / "test") if each is not None)
     environment = {**os.environ, "PYTHONPATH": paths, **variables}
     environment.pop("PYTHONDONTWRITEBYTECODE", None)  # or every rank compiles the copy again
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", *map(str, arguments)]
