@@ -76,7 +76,7 @@ def tokens(length: int = CONTEXT) -> torch.Tensor:
 
 
 def training_step(model: nn.Module, batch: torch.Tensor) -> Callable[[], None]:
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, foreach=False)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
 
     def step() -> None:
         model(batch).square().mean().backward()

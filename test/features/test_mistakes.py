@@ -34,7 +34,7 @@ def copying(api):
 
 
 def steps(model, optimizer=None, count=3, between=lambda: None):
-    optimizer = optimizer or torch.optim.SGD(model.parameters(), lr=0.1, foreach=False)
+    optimizer = optimizer or torch.optim.SGD(model.parameters(), lr=0.1)
     for _ in range(count):
         optimizer.zero_grad()
         model(torch.randn(3, WIDTH, device=device()) + dist.get_rank()).square().sum().backward()
@@ -119,7 +119,7 @@ class TestMistakes(RankTest):
         words = "came into the model after sharding"
         plain = net()
         model = shard(plain, api, **DEFAULT[api])
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.1, foreach=False)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
         steps(model, optimizer)
         plain.branch.append(nn.Linear(WIDTH, WIDTH, device=device()).requires_grad_(False))
         optimizer.add_param_group({"params": plain.branch[2].parameters()})

@@ -73,9 +73,7 @@ class Twins:
     def __init__(self, api=1, net=Net, sharder=shard, tolerance=1e-5, momentum=0.0, **options):
         torch.manual_seed(0)
         self.api, self.tolerance = api, tolerance
-        self.make_optimizer = functools.partial(
-            torch.optim.SGD, lr=0.1, momentum=momentum, foreach=False
-        )
+        self.make_optimizer = functools.partial(torch.optim.SGD, lr=0.1, momentum=momentum)
         self.twin = net().to(device())
         self.plain = copy.deepcopy(self.twin)
         self._twin_of = dict(zip(self.plain.modules(), self.twin.modules()))

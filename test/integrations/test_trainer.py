@@ -201,7 +201,7 @@ class TestTensorParallelism(RankTest):
         fabric = parallel_fabric(parallelize, data_parallel_size=2, tensor_parallel_size=2)
         model = fabric.setup_module(copy.deepcopy(twin))
         for each, pick in ((model, self.rank // 2), (twin, slice(None))):
-            optimizer = torch.optim.SGD(each.parameters(), lr=0.1, foreach=False)
+            optimizer = torch.optim.SGD(each.parameters(), lr=0.1)
             for batch in BATCHES.to(device()):
                 optimizer.zero_grad()
                 loss = each(batch[pick]).square().mean()

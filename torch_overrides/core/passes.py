@@ -97,11 +97,15 @@ class ForwardPass:
         return self.entry.forward.has_resharded_since(self._finished)
 
     def end(self, backward_follows: bool) -> None:
-        self._tree.running_pass = None
-        self.cleanup.close()
         if backward_follows:
             self._tree.awaiting_backward[self.entry] = None
         elif self._backward_setup is not None:
             self._backward_setup.erase()
+        self.leave()
+
+    def leave(self) -> None:
+        """End the pass, and leave torch's own state as it is."""
+        self._tree.running_pass = None
+        self.cleanup.close()
         if self._is_outermost_use():
             resume_watching(self.entry.subtree())

@@ -44,7 +44,7 @@ class Registry:
         strongly, because ``module.to()`` refuses a DTensor that has a weak reference."""
         self.listeners: list[Callable[[Any], None]] = []
         self.class_listeners: list[Callable[[type], None]] = []
-        """Called with each class that fully_shard makes, which it does after adding the unit."""
+        """Called with each class that fully_shard makes, and that of each ``make_root`` model."""
         self._units: weakref.WeakValueDictionary[int, Unit] = weakref.WeakValueDictionary()
         self._links: dict[int, list[_Link]] = {}
         self._linked: dict[int, weakref.ref[nn.Module]] = {}

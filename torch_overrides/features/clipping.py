@@ -8,8 +8,6 @@ from __future__ import annotations
 
 import itertools
 import math
-import sys
-import traceback
 import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -37,17 +35,16 @@ _ProcessGroups = tuple[dist.ProcessGroup, ...]
 
 _FOREACH_NORM_TAKES_DTYPE = "dtype" in str(torch.ops.aten._foreach_norm.Scalar._schema)
 _LOCAL_NORM = (
-    "with max_norm=inf, torch's clip_grad_norm_ returns the norm of this rank's FSDP1 shards "
-    "alone, as on stock torch. For the whole model's, reduce it yourself or call "
-    "torch_overrides.clip_grad_norm_(model, float('inf'))."
+    "torch's clip_grad_norm_ returns the norm of this rank's FSDP1 shards alone, as on stock "
+    "torch, although it clips by the norm over all ranks. torch_overrides.clip_grad_norm_ returns "
+    "that norm."
 )
-_GLOBAL_NORM = (
-    "torch's clip_grad_norm_ now clips a sharded model by the norm over all ranks, and returns "
-    "that: do not reduce it again. A parameter outside every unit counts once, as if all ranks "
-    "held copies of it."
+_MIXED_GRADIENTS = (
+    "torch's clip_grad_norm_ was given DTensors and other tensors together. A parameter outside "
+    "every unit counts once, as if all ranks held copies of it."
 )
 _have_met: weakref.WeakKeyDictionary[dist.ProcessGroup, set[object]] = weakref.WeakKeyDictionary()
-"""By process group, the call sites that all its ranks have reached, each with its units."""
+"""By process group, the sets of units that all its ranks have clipped together."""
 
 
 def install(patcher: Patcher) -> None:
@@ -114,11 +111,8 @@ def _clip_by_the_true_norm(original: Function) -> Function:
 def _clip_parameters(
     params: list[torch.Tensor], max_norm: float, norm_type: float, error_if_nonfinite: bool
 ) -> torch.Tensor | None:
-    """Clip by the norm over all ranks and return it, or return None to leave the job to torch."""
+    """Clip by the norm over all ranks. Return torch's result, or None to leave the job to torch."""
     owners = _flat_owners(params)
-    if not params:
-        # The caller may list only parameters with gradients, and get none on this rank alone.
-        owners = {unit: {0} for unit in UNITS.all() if unit.gradients.local_shards_are_empty()}
     if any(unit in unit.tree.unsynced for unit in owners):
         return None  # no_sync has left each rank whole gradients of its own
     # Leave out summoned units, whose gradients are full, and running ones, whose are not final.
@@ -127,28 +121,42 @@ def _clip_parameters(
         for unit in owners
         if unit.params.are_flat() and unit.is_idle() and not unit.unsharded.user_asked_for_them
     ]
-    if not norm_type > 0 or in_backward():
+    if not norm_type > 0 or in_backward() or (sharded and math.isinf(max_norm)):
         return None
     data_parallel: DataParallel | None
     if sharded:
-        if math.isinf(max_norm):
-            _log_on_the_first_rank(_LOCAL_NORM)
-            return None
         data_parallel, name = sharded[0].params.data_parallel()[0], sharded[0].path
     elif (data_parallel := _data_parallel_of_mixed_gradients(params)) is not None:
         name = "the model"
     else:
         return None
     _meet_the_first_time(data_parallel, list(owners))
-    _log_on_the_first_rank(_GLOBAL_NORM)
-    for unit in owners:
-        unit.gradients.are_unclipped = False
+    if dist.get_rank() == 0:
+        log_once(_LOCAL_NORM if sharded else _MIXED_GRADIENTS)
     owned = {id(param) for unit in owners for param in unit.params.sharded()}
     shards = itertools.chain(
         *(unit.gradients.local_shards(sorted(positions)) for unit, positions in owners.items()),
         (_local_gradient_of(param) for param in params if id(param) not in owned),
     )
-    return _clip(shards, data_parallel, name, max_norm, norm_type, error_if_nonfinite)
+    own_norm = _own_norm(params, norm_type, data_parallel.device) if sharded else None
+    norm = _clip(shards, data_parallel, name, max_norm, norm_type, error_if_nonfinite)
+    if own_norm is None:
+        return norm
+    # Programs reduce this result by hand. Those that skip a bad step must all skip the same one.
+    return own_norm.where(norm.isfinite().to(own_norm.device), norm.to(own_norm))
+
+
+def _own_norm(params: list[torch.Tensor], norm_type: float, device: torch.device) -> torch.Tensor:
+    """Return the norm of this rank's gradients, in the dtype that stock torch gives it."""
+    gradients = _dense_values([local(param.grad) for param in params if param.grad is not None])
+    groups = _by_device_and_dtype(gradients) or [[torch.zeros(1, device=device)]]
+    norms = [norm for alike in groups for norm in torch._foreach_norm(alike, norm_type)]
+    norms = [norm.to(norms[0].device) for norm in norms]
+    return torch.linalg.vector_norm(torch.stack(norms), norm_type)
+
+
+def _dense_values(gradients: list[torch.Tensor]) -> list[torch.Tensor]:
+    return [grad.coalesce().values() if grad.is_sparse else grad for grad in gradients]
 
 
 def _flat_owners(params: list[torch.Tensor]) -> dict[Unit, set[int]]:
@@ -173,11 +181,11 @@ def _data_parallel_of_mixed_gradients(params: list[Any]) -> DataParallel | None:
 
 
 def _meet_the_first_time(data_parallel: DataParallel, units: list[Unit]) -> None:
-    """Hold a meeting the first time that a line of the user's code clips these units.
+    """Hold a meeting the first time that these units are clipped together.
 
-    After that the line is trusted to run on all ranks, so that later steps do not use the store.
+    After that all ranks are trusted to clip them, so that later steps do not use the store.
     """
-    call = _call_site(), frozenset(map(weakref.ref, units))
+    call = frozenset(map(weakref.ref, units))
     known = _have_met.setdefault(data_parallel.process_groups[0], set())
     if call not in known:
         meet(
@@ -188,19 +196,6 @@ def _meet_the_first_time(data_parallel: DataParallel, units: list[Unit]) -> None
             "clip_grad_norm",
         )
         known.add(call)
-
-
-def _call_site() -> tuple[str, int] | None:
-    """Return the file and line of the nearest caller outside torch and this package."""
-    for frame, line in traceback.walk_stack(sys._getframe()):
-        if not frame.f_globals.get("__name__", "").startswith(("torch.", "torch_overrides.")):
-            return frame.f_code.co_filename, line
-    return None
-
-
-def _log_on_the_first_rank(message: str) -> None:
-    if dist.get_rank() == 0:
-        log_once(message)
 
 
 def _clip(
@@ -246,8 +241,7 @@ def _local_term(
 ) -> torch.Tensor:
     """Return this rank's share of the norm, in a form that can be summed or maximised."""
     norms = [torch.zeros(1, dtype=dtype, device=device)]
-    values = [grad.coalesce().values() if grad.is_sparse else grad for grad in gradients]
-    for alike in _by_device_and_dtype(values):
+    for alike in _by_device_and_dtype(_dense_values(gradients)):
         norms.append(torch.stack(_norms(alike, norm_type)).to(device, dtype))
     all_norms = torch.cat(norms)
     if math.isinf(norm_type):

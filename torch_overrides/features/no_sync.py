@@ -23,15 +23,16 @@ def no_sync(model: nn.Module) -> Iterator[None]:
     require_for(model, "no_sync", "fsdp1_root", "fsdp2_entry")
     roots = roots_in(model)
     units: list[Any] = [
-        *(root.stand_in.unit for root in roots),
+        *(root.stand_in.unit for root in roots if root.stand_in),
         *map(UNITS.of, UNITS.outermost(model)),
     ]
     with contextlib.ExitStack() as stack:
         for unit in dict.fromkeys(units):
             stack.enter_context(unit.gradients.no_sync())
         for root in roots:
-            # The next backward finds the accumulated gradients through the stand-in.
-            root.stand_in.initialise()
+            if root.stand_in is not None:
+                # The next backward finds the accumulated gradients through the stand-in.
+                root.stand_in.initialise()
             if root.reducer is not None:
                 stack.enter_context(temporarily(root.reducer, why="no_sync", enabled=False))
         yield

@@ -76,8 +76,7 @@ def _reduce_and_note_gradients(tree: Tree[Fsdp1Unit], reached: list[Fsdp1Unit]) 
         if handle._training_state is _PRE and is_due and GRAD_CALL.reached is None:
             _reduce_now(unit)
         unit.backward.reduces_at_the_end = False
-        unit.gradients.are_unclipped = has_gradient = handle._training_state is _POST
-        if has_gradient and not unit.fsdp._sync_gradients:
+        if handle._training_state is _POST and not unit.fsdp._sync_gradients:
             tree.unsynced[unit] = None
 
 

@@ -14,10 +14,11 @@ from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 from ..core.backward import hook_hidden_outputs, next_node_number
 from ..core.passes import ForwardPass
 from ..core.registry import UNITS
+from ..core.streams import order_streams
 from ..core.tensors import expects_backward, in_backward, tensors_in
 from ..patching.patcher import Function, Patcher, require, temporarily
 from . import backward, root
-from .param_groups import FORWARD, PRE_BACKWARD, UNIT, param_groups_of
+from .param_groups import FORWARD, PRE_BACKWARD, UNIT, param_groups_of, unshard_streams
 from .unit import Fsdp2Unit
 
 
@@ -52,6 +53,8 @@ def _add_hooks(torch_prepares_recomputation: bool, unit: Fsdp2Unit) -> None:
             hook = functools.partial(_prepare_recomputation, unit)
             unit.hooks.append(module.register_forward_pre_hook(hook, with_kwargs=True))
         if len(unit.modules) > 1:
+            hook = functools.partial(_continue_open_forward, unit)
+            unit.hooks.append(module.register_forward_pre_hook(hook, prepend=True))
             hook = functools.partial(_finish_single_module_call, unit)
             unit.hooks.append(module.register_forward_hook(hook, always_call=True))
 
@@ -61,22 +64,28 @@ def _begin_the_pass(original: Function) -> Function:
 
     def _root_pre_forward(self: FSDPState, module: nn.Module, args: Any, kwargs: Any) -> Any:
         inputs = original(self, module, args, kwargs)
-        if self._state_ctx.iter_forward_root is self:
-            _begin(self.__dict__[UNIT])
+        unit = self.__dict__[UNIT]
+        forward = unit.tree.running_pass
+        if forward is None or forward.entry is unit or forward.entry.is_idle():
+            _begin(unit)
         return inputs
 
     return _root_pre_forward
 
 
 def _begin(entry: Fsdp2Unit) -> None:
-    if entry.tree.running_pass is not None:  # a unit of several modules left its pass unfinished
+    if entry.tree.running_pass is not None:  # a recomputation stopped early
         entry.tree.running_pass.end(backward_follows=True)
     forward = ForwardPass(entry, is_recomputed=in_backward())
     forward.begin()
     if torch.is_inference_mode_enabled():
         for unit in entry.subtree():
             unit.unsharded.keep_buffers_writable()
-    if len(entry.modules) > 1:
+    if entry.state._state_ctx.iter_forward_root is not entry.state:
+        # Torch takes this for a part of a forward that it has left open, and so waits for nothing.
+        compute = entry.state._device_handle.current_stream()
+        order_streams(first=[compute], then=unshard_streams(entry.state._comm_ctx))
+    if len(entry.modules) > 1 and not _runs_alone_on_stock(entry):
         # In this state torch does not hook the inputs, so it reduces once for all the calls.
         for param_group in param_groups_of(entry.state):
             param_group._training_state = FORWARD
@@ -97,13 +106,12 @@ def _end_the_pass(original: Function) -> Function:
     """On stock torch, if a part's forward gets no backward, the next one prefetches its units."""
 
     def _register_pre_backward_hook(self: FSDPState, output: Any) -> Any:
-        if self._state_ctx.iter_forward_root is self:
-            forward = self.__dict__[UNIT].tree.running_pass
-            if forward is not None:
-                forward.end(expects_backward(output))
+        unit = self.__dict__[UNIT]
+        if (forward := unit.tree.running_pass) is not None and forward.entry is unit:
+            forward.end(expects_backward(output))
         output = original(self, output)
         if type(output) is not torch.Tensor or output._base is not None:
-            hook_hidden_outputs(self.__dict__[UNIT], output)
+            hook_hidden_outputs(unit, output)
         return output
 
     return _register_pre_backward_hook
@@ -120,6 +128,8 @@ def _note_the_first_node(original: Function) -> Function:
         inputs = original(self, *args)
         if is_entering and (unit := self.__dict__.get(UNIT)) is not None:
             unit.backward.first_node = next_node_number()
+            if len(unit.modules) > 1:
+                unit.forward.has_hooked_inputs = expects_backward(tensors_in(inputs))
         return inputs
 
     return pre_forward
@@ -143,24 +153,39 @@ def _prepare_recomputation(unit: Fsdp2Unit, _module: nn.Module, args: Any, kwarg
     return unit.forward.cast_inputs((args, kwargs))
 
 
+def _runs_alone_on_stock(unit: Fsdp2Unit) -> bool:
+    """Return whether torch can call one module of this unit of several, as for a chunked loss.
+
+    It then leaves the unit's forward open, and reduces from a hook on the module's inputs.
+    """
+    return unit.nesting.is_adopted and hasattr(unit.state, "_force_complete_incomplete_states")
+
+
+def _continue_open_forward(unit: Fsdp2Unit, _module: nn.Module, _args: Any) -> None:
+    """Begin a pass for a further call in a forward that torch has left open, as torch does not."""
+    if unit.forward.is_left_open():
+        _begin(unit)
+
+
 def _finish_single_module_call(unit: Fsdp2Unit, module: nn.Module, args: Any, output: Any) -> Any:
     """End the pass of a unit of several modules when one of them was called on its own."""
-    state = unit.state
-    if state._training_state is not FORWARD or in_backward():
+    state, forward = unit.state, unit.tree.running_pass
+    if state._training_state is not FORWARD:
         return None
     if state._is_root is None:  # its initialisation raised
         unit.forward.after()
-    if state._state_ctx.iter_forward_root is not state or _is_chunked_loss(unit, args):
+    if forward is None or forward.entry is not unit:
+        return None
+    if _runs_alone_on_stock(unit):
+        awaits_backward = any(outer in unit.tree.awaiting_backward for outer in unit.ancestors())
+        if not (
+            unit.forward.has_hooked_inputs or awaits_backward or unit.unsharded.needs_unshard()
+        ):
+            unit.calls.reduce_whenever_used()  # no hook of torch's would
+        forward.leave()
+        return None
+    if in_backward():
         return None
     state._modules_to_run_forward.clear()
     with unit.unsharded.not_resharding("as on stock, for a head that is called in chunks"):
         return state._post_forward(module, args, output)
-
-
-def _is_chunked_loss(unit: Fsdp2Unit, args: Any) -> bool:
-    """Whether torch purposely leaves this forward unfinished until an enclosing unit's backward."""
-    return (
-        hasattr(unit.state, "_force_complete_incomplete_states")
-        and expects_backward(tensors_in(args))
-        and any(outer in outer.tree.awaiting_backward for outer in unit.ancestors())
-    )

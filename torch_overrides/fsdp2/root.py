@@ -90,13 +90,11 @@ def _record_tree(outermost: Fsdp2Unit, adopted_units: list[Fsdp2Unit]) -> None:
     outermost.nesting.mark_initialised(is_nested=_is_nested(outermost), is_adopted=False)
     for unit in adopted_units:
         unit.nesting.mark_initialised(is_nested=True, is_adopted=True)
-        if unit.forward.stays_unsharded:
-            for param_group in param_groups_of(unit.state):
-                param_group.post_forward_mesh_info = None
 
 
 def _prepare_for_adoption(unit: Fsdp2Unit) -> None:
     unit.backward.recover()
+    unit.forward.close()
     if not unit.nesting.is_adopted:
         wait_for_reductions(unit.state)  # its streams are about to be dropped
     for param_group in param_groups_of(unit.state):

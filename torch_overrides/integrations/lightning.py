@@ -5,12 +5,9 @@ Each override is named after its package, which is read from ``sys.modules`` to 
 
 from __future__ import annotations
 
-import logging
 import sys
-import warnings
 from typing import Any
 
-import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
@@ -20,24 +17,22 @@ from ..features.calls import wrapper_of
 from ..features.clipping import clip_grad_norm_
 from ..features.make_root.root import (
     lacks_root,
-    make_root,
     root_of,
     roots_in,
-    warn_when_a_root_is_needed,
 )
-from ..features.make_root.survey import is_one_unit_in_effect, sole_top_unit
+from ..features.make_root.survey import trains_outside_its_units
+from ..features.make_root.trainable import synchronise_trainable
 from ..features.no_sync import no_sync
 from ..patching.activation import ACTIVATION
 from ..patching.patcher import Function, Patcher
 
 OPT_OUT = "TORCH_OVERRIDES_LIGHTNING"
-_logger = logging.getLogger("torch_overrides")
 
 
 def install_fabric(patcher: Patcher) -> None:
     fsdp = sys.modules[f"{patcher.name}.strategies.fsdp"]
     takes = ["self", "module"]
-    patcher.wrap(fsdp.FSDPStrategy, "setup_module", _give_a_root, takes=takes)
+    patcher.wrap(fsdp.FSDPStrategy, "setup_module", _synchronise_the_result, takes=takes)
     patcher.wrap(
         fsdp.FSDPStrategy,
         "clip_gradients_norm",
@@ -61,7 +56,9 @@ def install_trainer(patcher: Patcher) -> None:
 def install_parallel_fabric(patcher: Patcher) -> None:
     parallel = sys.modules[f"{patcher.name.removesuffix('.mp')}.strategies.model_parallel"]
     takes = ["self", "module"]
-    patcher.wrap(parallel.ModelParallelStrategy, "setup_module", _give_a_root, takes=takes)
+    patcher.wrap(
+        parallel.ModelParallelStrategy, "setup_module", _synchronise_the_result, takes=takes
+    )
     patcher.wrap(
         parallel._ParallelBackwardSyncControl,
         "no_backward_sync",
@@ -72,15 +69,15 @@ def install_parallel_fabric(patcher: Patcher) -> None:
 
 def install_parallel_trainer(patcher: Patcher) -> None:
     parallel = sys.modules[f"{patcher.name.removesuffix('.mp')}.strategies.model_parallel"]
-    patcher.wrap(parallel.ModelParallelStrategy, "setup", _give_the_module_a_root)
+    patcher.wrap(parallel.ModelParallelStrategy, "setup", _synchronise_the_module)
 
 
-def _give_the_module_a_root(original: Function) -> Function:
+def _synchronise_the_module(original: Function) -> Function:
     """With no unit on top, the parameters outside the units are never synchronised."""
 
     def setup(self: Any, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)
-        _make_root_if_wanted(self.model)
+        _synchronise_if_wanted(self.model)
 
     return setup
 
@@ -90,7 +87,7 @@ def _set_up_any_stage(original: Function) -> Function:
 
     def _setup_model(self: Any, model: nn.Module) -> nn.Module:
         model = original(self, wrapper_of(model))
-        _make_root_if_wanted(model)
+        _synchronise_if_wanted(model)
         return model
 
     return _setup_model
@@ -110,12 +107,12 @@ def _clip_in_the_trainer(original: Function) -> Function:
     return clip_grad_by_norm
 
 
-def _give_a_root(original: Function) -> Function:
+def _synchronise_the_result(original: Function) -> Function:
     """With no unit on top, the parameters outside the units are never synchronised."""
 
     def set_up(self: Any, *args: Any, **kwargs: Any) -> nn.Module:
         model = original(self, *args, **kwargs)
-        _make_root_if_wanted(model)
+        _synchronise_if_wanted(model)
         return model
 
     return set_up
@@ -128,38 +125,12 @@ def _may_act_on(model: nn.Module) -> bool:
 
 def _has_a_plain_top(model: nn.Module) -> bool:
     """Return whether all gradients are reduced, although Fabric finds no FSDP wrapper on top."""
-    return bool(roots_in(model)) or (_may_act_on(model) and is_one_unit_in_effect(model))
+    return bool(roots_in(model)) or (_may_act_on(model) and not trains_outside_its_units(model))
 
 
-def _make_root_if_wanted(model: nn.Module) -> None:
-    if not _may_act_on(model):
-        return
-    if is_one_unit_in_effect(model):
-        warn_when_a_root_is_needed(model)
-        return
-    try:
-        root = root_of(make_root(model))
-    except ValueError as error:  # the script did not ask for make_root, so it must not fail for it
-        warnings.warn(
-            f"{error} The model runs as on stock torch: parameters outside its FSDP units are "
-            "NOT synchronised. Fix that and call torch_overrides.make_root(model), or set "
-            f"{OPT_OUT}=0.",
-            stacklevel=4,
-        )
-        return
-    if (top_unit := sole_top_unit(model)) is not None:
-        top_unit.forward.stay_unsharded_as_a_root()
-    if root is not None:
-        root.meet_before_lone_reductions(f" To keep such parameters rank-local, set {OPT_OUT}=0.")
-    if root is not None and root.replicated.parameters and dist.get_rank() == 0:
-        _logger.warning(
-            "torch_overrides: synchronising %d parameters of %s that are outside every FSDP unit "
-            "(first: %s), as DDP would. Set %s=0 to leave them rank-local.",
-            len(root.replicated.parameters),
-            type(model).__name__,
-            next(iter(root.replicated.parameters)),
-            OPT_OUT,
-        )
+def _synchronise_if_wanted(model: nn.Module) -> None:
+    if _may_act_on(model) and root_of(model) is None:
+        synchronise_trainable(model, opt_out=f"{OPT_OUT}=0")
 
 
 def _clip_without_a_wrapper(original: Function) -> Function:

@@ -171,6 +171,14 @@ OVERRIDES = (
         exists_if=f"{FSDP}.fully_shard",
     ),
     Override(
+        "fsdp2_foreach",
+        'on a GPU, a step of a hand-wrapped model raises "mixed torch.Tensor and DTensor"',
+        "fsdp2.foreach:install",
+        wraps="Optimizer._group_tensors_by_device_and_dtype",
+        remove_when="torch groups tensors by type too",
+        exists_if=f"{FSDP}.fully_shard",
+    ),
+    Override(
         "forward_methods",
         "register_fsdp_forward_method does nothing on FSDP1",
         "features.methods:install_registration",

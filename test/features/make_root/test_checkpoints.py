@@ -24,9 +24,7 @@ from harness.twins import Twins
 
 def build(api, sharder=rootless, **options):
     twins = Twins(api, sharder=sharder, tolerance=1e-4, **options)
-    twins.optimizers[:] = [
-        torch.optim.Adam(model.parameters(), lr=0.01, foreach=False) for model in twins
-    ]
+    twins.optimizers[:] = [torch.optim.Adam(model.parameters(), lr=0.01) for model in twins]
     return twins
 
 

@@ -25,10 +25,6 @@ class Forward(abc.ABC):
         """Return whether the unit's weights are in place for a forward that has not returned."""
 
     @abc.abstractmethod
-    def stay_unsharded_as_a_root(self) -> None:
-        """Have a unit under a stand-in skip resharding after forward, as it did without one."""
-
-    @abc.abstractmethod
     def count_finished(self) -> int:
         """Return the length of torch's post-forward order, by which a backward prefetches."""
 

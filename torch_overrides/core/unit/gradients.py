@@ -27,20 +27,12 @@ class NotReduced(Exception):
 class Gradients(abc.ABC):
     """Access to a unit's gradients, as ``unit.gradients``."""
 
-    def __init__(self) -> None:
-        self.are_unclipped = False
-        """Whether the last backward gave the unit gradients that have not been clipped since."""
-
     @abc.abstractmethod
     def local_shards(self, positions: list[int]) -> Iterator[LocalGradient]:
         """Yield the local gradient shards of the weights at ``positions`` in ``Params.weights``.
 
         Raise ``NotReduced`` if no_sync has left them unreduced.
         """
-
-    @abc.abstractmethod
-    def local_shards_are_empty(self) -> bool:
-        """Return whether there are gradients to clip, and none of their elements on this rank."""
 
     @abc.abstractmethod
     def may_be_on_other_ranks(self) -> bool:

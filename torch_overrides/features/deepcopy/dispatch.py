@@ -37,9 +37,7 @@ def _register_copier(cls: type) -> None:
 
 
 def _register_copiers_for(unit: Unit) -> None:
-    if unit.nesting.is_stand_in:
-        _register_copier(type(unit.module.model))
-    elif unit.module not in unit.modules:  # an FSDP1 wrapper
+    if unit.module not in unit.modules:  # an FSDP1 wrapper
         _register_copier(type(unit.modules[0]))
         if UNITS.outermost(unit.module):
             # The user may copy the module inside the wrapper, which has further units in it.

@@ -24,6 +24,7 @@ from ...core.unit.full_params import Memo, UnitCopy
 from ..interception import Interceptor, intercept
 from ..make_root.root import ROOT, root_of
 from ..methods import run_registered
+from .closures import check_when_finished, refuse_closures
 from .state_dicts import allow_foreach_over_values, write_edits_through
 
 _SHARDING_MARKS = ("__composable_api", "_is_fsdp_managed_module", "_fsdp_use_orig_params")
@@ -51,6 +52,7 @@ class ModelCopy:
         self._empty: list[nn.Module] = []
         """The modules whose copies have no attributes yet."""
         self._is_running = False
+        self._is_checked_as_a_whole = check_when_finished(memo)
         # The copy shares the process groups with the original.
         process_groups = dist.distributed_c10d._world.pg_map
         memo.update((id(process_group), process_group) for process_group in process_groups)
@@ -68,6 +70,8 @@ class ModelCopy:
                 self._fill(self._empty.pop())
             self._finish()
             self._is_running = False
+            if not self._is_checked_as_a_whole:
+                refuse_closures(self._memo[id(module)], self._memo)
         return self._memo[id(module)]
 
     def _start(self, top: nn.Module) -> None:
@@ -182,7 +186,6 @@ class ModelCopy:
     def _finish_unit(self, unit: Unit) -> None:
         _copies_made[unit] = _copies_made.get(unit, 0) + 1
         copied = self._copies[unit].finish(f"{unit.number}.{_copies_made[unit]}")
-        copied.forward.stays_unsharded = unit.forward.stays_unsharded
         copied.full_params.on_state_dict = write_edits_through
         if unit.params.are_dtensors and not any(up in self._copies for up in unit.ancestors()):
             for module in copied.modules:

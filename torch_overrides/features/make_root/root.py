@@ -12,11 +12,13 @@ import torch.distributed as dist
 from torch import nn
 
 from ...core.meeting import meet
+from ...core.module_hooks import do_nothing
 from ...core.ranks import data_parallel_around, raise_together
 from ...core.registry import UNITS, walk
-from ...core.tensors import local, tensors_in
+from ...core.tensors import get_data, local, tensors_in
 from ...core.unit import Unit
 from ...core.unit.calls import Body
+from ...core.unit.nesting import StandIn
 from ...core.unit.params import DataParallel
 from ...patching.activation import ACTIVATION
 from ...patching.category import MistakeWarning
@@ -28,6 +30,7 @@ from .reducer import BUCKET_BYTES, Reducer
 
 Model = TypeVar("Model", bound=nn.Module)
 ROOT = "_overrides_root"
+_made_roots: weakref.WeakSet[MadeRoot] = weakref.WeakSet()
 
 
 def make_root(
@@ -47,17 +50,22 @@ def make_root(
     if model in UNITS:
         return model
     root = root_of(model)
-    survey.refuse_by_shape(model, has_root=root is not None)
-    ignored = [*ignored_params, *(item for inner in roots_in(model) for item in inner.ignored)]
+    is_root = root is not None and root.stand_in is not None
+    survey.refuse_by_shape(model, has_root=is_root)
+    ignored = [
+        *ignored_params,
+        *(item for inner in roots_in(model) if inner.stand_in for item in inner.ignored),
+    ]
     replicated = survey.find_replicated(model, ignored)
-    raise_together(survey.find_problem(model, replicated), data_parallel_around(model)[0])
-    data_parallel = None if root is None else root.data_parallel
+    problem = survey.find_problem(model, replicated) or survey.find_differing_setting(model)
+    raise_together(problem, data_parallel_around(model)[0])
+    data_parallel = root.data_parallel if root and is_root else None
     if data_parallel is None and any(replicated):
         data_parallel = survey.choose_data_parallel(model, process_group)
-    if root is None:
+    if root is None or not is_root:
         for inner in roots_in(model):
             inner.dissolve()
-        root = model.__dict__[ROOT] = MadeRoot(model)
+        root = MadeRoot(model, has_stand_in=True)
     root.synchronise(replicated, ignored, data_parallel)
     return model
 
@@ -72,75 +80,63 @@ def lacks_root(model: nn.Module) -> bool:
     return is_plain_top and bool(UNITS.outermost(model))
 
 
-def warn_when_a_root_is_needed(model: nn.Module) -> None:
-    """Warn at a later forward if a parameter outside the model's top unit has been unfrozen.
-
-    This is for a model that was given no root because all such parameters were frozen.
-    """
-    frozen, top = survey.find_replicated(model, ()).parameters, UNITS.outermost(model)[0]
-    model_reference = weakref.ref(model)
-
-    def check(*_: Any) -> None:
-        name = next((name for name, param in frozen.items() if param.requires_grad), None)
-        if name is not None and (alive := model_reference()) is not None and lacks_root(alive):
-            frozen.clear()
-            warnings.warn(
-                f"torch_overrides: {name} was unfrozen, is outside every FSDP unit, and is NOT "
-                "synchronised. Call torch_overrides.make_root(model) on every rank.",
-                MistakeWarning,
-                stacklevel=1,
-            )
-
-    if frozen:
-        ACTIVATION.later_changes.on_revert(top.register_forward_pre_hook(check).remove)
-
-
 def roots_in(model: nn.Module) -> list[MadeRoot]:
     return [root for module in walk(model) if (root := root_of(module)) is not None]
 
 
 class MadeRoot:
-    """What ``make_root`` attaches to a model."""
+    """What ``make_root`` attaches to a model.
 
-    def __init__(self, model: nn.Module) -> None:
-        self.model = model
+    Without a stand-in it only synchronises parameters, and each top unit stays a root.
+    """
+
+    def __init__(self, model: nn.Module, has_stand_in: bool) -> None:
+        self.model, model.__dict__[ROOT] = model, self
         self.replicated = survey.Replicated({}, {})
         self.ignored: list[Any] = []
         self.data_parallel: DataParallel | None = None
         self.reducer: Reducer | None = None
         self._called_alone: set[int] = set()
         """The ids of the unit modules that this step has called outside the stand-in's forward."""
-        tops = UNITS.outermost(model)
-        top_units: list[Any] = [UNITS.of(top) for top in tops]
-        self.stand_in = top_units[0].nesting.make_stand_in(model, top_units)
         self._changes = Patcher()
+        self._units = UNITS.within(model)
+        self.stand_in = self._add_stand_in() if has_stand_in else None
+        self._changes.on_revert(model.register_load_state_dict_post_hook(_after_load).remove)
+        for module in walk(model):
+            if module in UNITS or (module is model and not has_stand_in):
+                self._changes.on_revert(module.register_forward_hook(self._after_unit).remove)
+        for unit in self._units:
+            unit.calls.output_hooks.append(self._join_on_backward)
+            self._changes.on_revert(
+                functools.partial(unit.calls.output_hooks.remove, self._join_on_backward)
+            )
+        for listener in UNITS.class_listeners:
+            listener(type(model))
+        _made_roots.add(self)
+        if _dissolve_all not in ACTIVATION.later_changes:
+            ACTIVATION.later_changes.on_revert(UNITS.subscribe(_dissolve_inside))
+            ACTIVATION.later_changes.on_revert(_dissolve_all)
+
+    def _add_stand_in(self) -> StandIn:
+        model, tops = self.model, UNITS.outermost(self.model)
+        top_units: list[Any] = [UNITS.of(top) for top in tops]
+        stand_in = top_units[0].nesting.make_stand_in(model, top_units)
+        self._changes.on_revert(lambda: delattr(stand_in.unit.module, "model"))
         # Intercept containers too: a LightningModule's training_step calls them, never the model.
         containers = [
             module for module in UNITS.plain(model)[1:] if len(UNITS.outermost(module)) > 1
         ]
-        handler = self._run
+        handler = functools.partial(self._run, stand_in)
         for module in (model, *containers):
             intercept(module, "forward", handler)
             self._changes.on_revert(
                 functools.partial(stop_intercepting, module, "forward", handler)
             )
-        before = self.stand_in.before_top_unit
-        hooks = [model.register_load_state_dict_post_hook(_after_load)]
         for top in tops:
-            hooks.append(top.register_forward_pre_hook(before, prepend=True, with_kwargs=True))
-        for module in walk(model):
-            if module in UNITS:
-                hooks.append(module.register_forward_hook(self._after_unit))
-        for hook in hooks:
+            before = stand_in.before_top_unit
+            hook = top.register_forward_pre_hook(before, prepend=True, with_kwargs=True)
             self._changes.on_revert(hook.remove)
-        for unit in UNITS.within(model):
-            unit.calls.output_hooks.append(self._join_on_backward)
-            self._changes.on_revert(
-                functools.partial(unit.calls.output_hooks.remove, self._join_on_backward)
-            )
-        if _dissolve_all not in ACTIVATION.later_changes:
-            ACTIVATION.later_changes.on_revert(UNITS.subscribe(_dissolve_inside))
-            ACTIVATION.later_changes.on_revert(_dissolve_all)
+        return stand_in
 
     def synchronise(
         self, replicated: survey.Replicated, ignored: list[Any], data_parallel: DataParallel | None
@@ -159,7 +155,7 @@ class MadeRoot:
 
     def copy_to(self, model: nn.Module, ignored: list[Any]) -> None:
         """Make a deep copy of the model a root too. Its tensors need no broadcast."""
-        root = model.__dict__[ROOT] = MadeRoot(model)
+        root = MadeRoot(model, has_stand_in=self.stand_in is not None)
         root._average(survey.find_replicated(model, ignored), ignored, self.data_parallel)
 
     def _average(
@@ -167,7 +163,8 @@ class MadeRoot:
     ) -> None:
         self.ignored, self.data_parallel = ignored, data_parallel
         if data_parallel is not None:
-            self.reducer = self.reducer or Reducer(data_parallel, self.stand_in.join_backward)
+            after_no_sync = do_nothing if self.stand_in is None else self.stand_in.join_backward
+            self.reducer = self.reducer or Reducer(data_parallel, after_no_sync)
         self.track(replicated)
 
     def track(self, replicated: survey.Replicated | None = None) -> None:
@@ -204,7 +201,8 @@ class MadeRoot:
         self._changes.revert()
         if self.reducer is not None:
             self.reducer.track(())
-        del self.stand_in.unit.module.model, self.model.__dict__[ROOT]
+        del self.model.__dict__[ROOT]
+        _made_roots.remove(self)
 
     def _child_ids(self) -> list[int]:
         return [
@@ -214,10 +212,8 @@ class MadeRoot:
         ]
 
     def _warn_of_new_parameters(self) -> None:
-        if (
-            self.stand_in.unit.full_params.are_summoned_as_plain
-            or self._child_ids() == self._children
-        ):
+        is_summoned = any(unit.full_params.are_summoned_as_plain for unit in self._units)
+        if is_summoned or self._child_ids() == self._children:
             return
         self._plain = UNITS.plain(self.model)
         self._children = self._child_ids()
@@ -232,16 +228,16 @@ class MadeRoot:
                 stacklevel=2,
             )
 
-    def _run(self, _module: nn.Module, body: Body, tensors: list[Any]) -> Any:
-        if self.stand_in.unit.full_params.are_summoned_as_plain:
+    def _run(self, stand_in: StandIn, _module: nn.Module, body: Body, tensors: list[Any]) -> Any:
+        if stand_in.unit.full_params.are_summoned_as_plain:
             return body(tensors)
-        if self.stand_in.unit.tree.running_pass is None:
+        if stand_in.unit.tree.running_pass is None:
             self._warn_of_new_parameters()
-        return self._join_on_backward(self.stand_in.run(lambda: body(tensors)))
+        return self._join_on_backward(stand_in.run(lambda: body(tensors)))
 
     def _after_unit(self, module: nn.Module, _args: Any, output: Any) -> None:
-        forward = self.stand_in.unit.tree.running_pass
-        if forward is not None and forward.entry is self.stand_in.unit:
+        forward = self.stand_in and self.stand_in.unit.tree.running_pass
+        if forward is not None and forward.entry.nesting.is_stand_in:
             return
         # The units are being called on their own. A second call of the same unit marks a new step.
         if id(module) in self._called_alone or not self._called_alone:
@@ -266,16 +262,14 @@ def _after_load(model: nn.Module, _incompatible_keys: Any) -> None:
 
 
 def _dissolve_all() -> None:
-    stand_in_modules = [unit.module for unit in UNITS.all() if unit.nesting.is_stand_in]
-    for module in stand_in_modules:
-        for root in roots_in(module):
-            if root.reducer is not None:
-                warnings.warn(
-                    f"torch_overrides.revert() undoes make_root: the parameters of "
-                    f"{type(root.model).__name__} outside its units are no longer synchronised.",
-                    stacklevel=5,
-                )
-            root.dissolve()
+    for root in list(_made_roots):
+        if root.reducer is not None:
+            warnings.warn(
+                f"torch_overrides.revert() undoes make_root: the parameters of "
+                f"{type(root.model).__name__} outside its units are no longer synchronised.",
+                stacklevel=5,
+            )
+        root.dissolve()
 
 
 def _dissolve_inside(unit: Unit) -> None:
@@ -292,7 +286,8 @@ def _dissolve_inside(unit: Unit) -> None:
 def _broadcast(tensors: list[torch.Tensor], data_parallel: DataParallel) -> None:
     if not tensors:
         return
-    tensors = list(map(local, tensors))
+    # Through .data, because a forward that is running may have saved a tensor for its backward.
+    tensors = [get_data(local(tensor)) for tensor in tensors]
     # Broadcast them as bytes, because no backend takes every dtype.
     staged = [
         tensor.to(data_parallel.device).contiguous().view(-1).view(torch.uint8)

@@ -14,7 +14,6 @@ from ...core.originals import original_of
 from ...core.ranks import all_gather_objects, data_parallel_around
 from ...core.registry import UNITS, walk
 from ...core.tensors import is_dtensor
-from ...core.unit import Unit
 from ...core.unit.params import DataParallel
 
 Ignored = Iterable["torch.Tensor | nn.Module"]
@@ -55,16 +54,8 @@ def find_replicated(model: nn.Module, ignored: Ignored) -> Replicated:
     return replicated
 
 
-def sole_top_unit(model: nn.Module) -> Unit | None:
-    """Return the unit that encloses all the others in ``model``, if there is one."""
-    first, *others = dict.fromkeys(map(UNITS.of, UNITS.outermost(model)))
-    return None if others else first
-
-
-def is_one_unit_in_effect(model: nn.Module) -> bool:
-    """Whether one top unit holds all trainable parameters, and so works as stock torch's root."""
-    replicated = find_replicated(model, ()).parameters.values()
-    return sole_top_unit(model) is not None and not any(param.requires_grad for param in replicated)
+def trains_outside_its_units(model: nn.Module) -> bool:
+    return any(param.requires_grad for param in find_replicated(model, ()).parameters.values())
 
 
 def find_problem(model: nn.Module, replicated: Replicated) -> str | None:
@@ -90,6 +81,10 @@ def find_problem(model: nn.Module, replicated: Replicated) -> str | None:
                 f"{name} is outside every unit and is not initialised yet, or is a DTensor over "
                 "the data-parallel ranks. Put it in a unit, or pass it in ignored_params.",
             )
+    return None
+
+
+def find_differing_setting(model: nn.Module) -> str | None:
     first, *others = (unit.nesting.shared_settings() for unit in UNITS.within(model))
     for setting, value in first.items():
         if any(other[setting] != value for other in others):

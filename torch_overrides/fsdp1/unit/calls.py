@@ -114,8 +114,7 @@ class Fsdp1Calls(Calls):
             ):
                 yield
         finally:
-            stays_unsharded = not unit.nesting.is_adopted or unit.forward.stays_unsharded
-            if not stays_unsharded and any(map(reshards_after_forward, handles_of([unit]))):
+            if unit.nesting.is_adopted and any(map(reshards_after_forward, handles_of([unit]))):
                 pause_watching([unit])
                 unit.unsharded.reshard()
                 resume_watching([unit])

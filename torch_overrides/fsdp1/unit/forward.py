@@ -71,9 +71,6 @@ class Fsdp1Forward(Forward):
         handle = self._fsdp._handle  # None while inference runs inside a summon
         return handle is None or handle._training_state is HandleTrainingState.FORWARD
 
-    def stay_unsharded_as_a_root(self) -> None:
-        self.stays_unsharded = True
-
     def count_finished(self) -> int:
         return len(self._fsdp._exec_order_data.handles_post_forward_order)
 

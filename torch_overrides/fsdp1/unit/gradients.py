@@ -18,10 +18,6 @@ class Fsdp1Gradients(Gradients):
         super().__init__()
         self._unit, self._fsdp = unit, unit.fsdp
 
-    def local_shards_are_empty(self) -> bool:
-        trainable = [param for param in self._unit.params.sharded() if param.requires_grad]
-        return self.are_unclipped and not any(param.numel() for param in trainable)
-
     def may_be_on_other_ranks(self) -> bool:
         handle = self._fsdp._handle
         # A rank whose trainable local shards are all empty cannot tell whether there are gradients.

@@ -52,4 +52,4 @@ class Fsdp2Unit(RegisteredUnit):
         return self._subtree[1]
 
     def is_idle(self) -> bool:
-        return self.state._training_state is IDLE
+        return self.state._training_state is IDLE or self.forward.is_left_open()

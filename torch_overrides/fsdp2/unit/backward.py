@@ -100,7 +100,4 @@ class Fsdp2Backward(Backward):
                 self._state._reset_iter_state()
 
     def cancel(self) -> None:
-        if self._state._modules_to_run_forward:  # only some of the unit's several modules ran
-            self._state._modules_to_run_forward.clear()
-            for owner in (self._state, *param_groups_of(self._state)):
-                owner._training_state = IDLE  # type: ignore[attr-defined]
+        self._unit.forward.close()

@@ -93,7 +93,7 @@ class Fsdp2Calls(Calls):
                 for param_group in param_groups_of(state):
                     with param_group.use_training_state(IDLE):
                         param_group.pre_forward(None, (), {})  # type: ignore[arg-type]
-                self._reduce_whenever_used()
+                self.reduce_whenever_used()
                 output = body(tensors)
         finally:
             _reshard_as_after_forward(to_unshard)
@@ -157,7 +157,7 @@ class Fsdp2Calls(Calls):
             # A head that is called in chunks is an example.
             return body(tensors)
         # FSDP joins this call's backward, and so reshards, only if the weights get a gradient.
-        self._reduce_whenever_used()
+        self.reduce_whenever_used()
         output = body(tensors)
         for tensor in tensors_in(output):
             if tensor.grad_fn is not None:
@@ -174,7 +174,7 @@ class Fsdp2Calls(Calls):
             _register_post_backward_hook=lambda *inputs: inputs,
         )
 
-    def _reduce_whenever_used(self) -> None:
+    def reduce_whenever_used(self) -> None:
         """Have a backward reduce the gradients even if it comes through no output of any unit."""
         # If an inner call unsharded the weights, hook them under no_grad too: they may be used
         # as tensors afterwards.

@@ -21,20 +21,39 @@ class Fsdp2Forward(Forward):
     def __init__(self, unit: Fsdp2Unit) -> None:
         super().__init__()
         self._unit, self._state = unit, unit.state
+        self.has_hooked_inputs = False
+        """Whether the open forward of a unit of several modules has a post-backward hook."""
         self._caller_args: Any = None
         """The running forward's ``(args, kwargs)`` from its caller, if it is to be checked."""
 
     def is_running(self) -> bool:
-        return self._state._training_state is FORWARD or self._unit.calls.runs_inner_module
+        is_in_forward = self._state._training_state is FORWARD
+        if is_in_forward and self._state._modules_to_run_forward:
+            return not self.is_left_open()
+        return is_in_forward or self._unit.calls.runs_inner_module
+
+    def is_left_open(self) -> bool:
+        """Return whether a call of only some of the unit's modules has returned.
+
+        Torch keeps the unit in its forward until the others have run, or a backward has ended.
+        """
+        return bool(self._state._modules_to_run_forward) and self._unit.tree.running_pass is None
+
+    def close(self) -> None:
+        """Make the unit idle if only some of its modules have run."""
+        state = self._state
+        if state._modules_to_run_forward:
+            state._modules_to_run_forward.clear()
+            for owner in (state, *param_groups_of(state)):
+                owner._training_state = IDLE  # type: ignore[attr-defined]
+            if state._state_ctx.iter_forward_root is state:
+                state._state_ctx.iter_forward_root = None
 
     def cast_inputs(self, inputs: Any) -> Any:
         dtype = self._state._mp_policy.param_dtype
         if not (self._state._mp_policy.cast_forward_inputs and dtype):
             return inputs
         return _apply_to_tensors(lambda x: x.to(dtype) if x.is_floating_point() else x, inputs)
-
-    def stay_unsharded_as_a_root(self) -> None:
-        self.stays_unsharded = getattr(self._state, "_auto_reshard_after_forward", True)
 
     def before(self, _module: nn.Module | None = None, *caller_args: Any) -> None:
         """Recover from a failed backward, or torch would take this forward for a recomputation.
@@ -61,11 +80,11 @@ class Fsdp2Forward(Forward):
             self.check_arguments(unit, caller_args, hook_args[:2], hook_args[2])
         state, state_ctx = self._state, self._state._state_ctx
         unit.calls.unsharded_for_a_call = False
-        if state._training_state is not FORWARD or state_ctx.iter_forward_root not in (state, None):
+        forward = unit.tree.running_pass
+        if state._training_state is not FORWARD or (forward and forward.entry is not unit):
             return  # the forward has finished, or the entry unit may yet catch the exception
         if in_backward():
             return  # checkpointing ends its recomputation early by raising, and torch expects that
-        forward = unit.tree.running_pass
         may_reshard = forward is None or forward.has_resharded()
         for other_state in reversed((state, *state_ctx.all_states)):
             other_state._modules_to_run_forward.clear()

@@ -22,9 +22,6 @@ class Fsdp2Gradients(Gradients):
         super().__init__()
         self._unit, self._state = unit, unit.state
 
-    def local_shards_are_empty(self) -> bool:
-        return False  # an empty DTensor shard has a gradient like any other
-
     def may_be_on_other_ranks(self) -> bool:
         return False
 
