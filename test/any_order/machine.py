@@ -150,6 +150,8 @@ OPENINGS = st.builds(
     ),
     st.sampled_from([[("train", {"parts": [0]}), ("step", {})], []]),
 )
+EXTRAS = st.fixed_dictionaries(dict.fromkeys(["late", "head", "adam"], st.booleans()))
+EDITS = st.sampled_from(["in_place", "data", "foreach"])
 
 
 def explore(
@@ -160,7 +162,6 @@ def explore(
     ``torch_calls_only`` leaves out this package's functions. ``series`` also leaves out methods
     other than forward, and begins each program on a part.
     """
-    configs = [CONFIGS[api] for api in apis if api == 1 or FEATURES["fsdp2"]]
     ours = precondition(lambda self: not self.torch_only)
     run = oracle.run
     inference = st.just("forward") if series else INFERENCE
@@ -170,9 +171,9 @@ def explore(
     class AnyOrder(RuleBasedStateMachine):
         @initialize(
             tree=_nodes(2),
-            config=st.one_of(configs),
+            config=_configs(apis),
             style=st.sampled_from(["torch", "torch", "ours", "rootless"]),
-            extras=st.fixed_dictionaries(dict.fromkeys(["late", "head", "adam"], st.booleans())),
+            extras=EXTRAS,
             opening=OPENINGS if series else st.just([]),
         )
         def build(self, tree, config, style, extras, opening):
@@ -222,12 +223,7 @@ def explore(
             run("step")
             run("infer", part=part, grad=False)
 
-        @rule(
-            part=PART,
-            how=st.sampled_from(["in_place", "data", "foreach"]),
-            grad=st.booleans(),
-            only_head=st.booleans(),
-        )
+        @rule(part=PART, how=EDITS, grad=st.booleans(), only_head=st.booleans())
         def edit_between_forwards(self, part, how, grad, only_head):
             run("infer", part=part, grad=grad and not series)
             run("edit", how=how, only_head=only_head)
@@ -304,8 +300,101 @@ def explore(
         def resume(self):
             run("resume", False)
 
+    _run(AnyOrder, programs, random_seed, shrink)
+    return oracle.compared
+
+
+def explore_training(oracle, programs, random_seed, shrink=True):
+    """Have ``oracle`` run ``programs`` drawn training loops, most of which stock torch gets right.
+
+    Stock torch drops out of ``explore``'s programs at their first fault, which is nearly always
+    before or in their first backward. Here the root runs first, and every rule ends in a backward.
+    """
+    run = oracle.run
+    # A backward is through the whole model and perhaps a part too: stock can run a layer whose
+    # weights the whole forward has left gathered.
+    ending = {
+        "second": st.lists(PART, max_size=1),
+        "how": st.sampled_from(["forward", "forward", "checkpoint", "reentrant_checkpoint"]),
+    }
+    fsdp2 = precondition(lambda self: self.api == 2)
+
+    class Training(RuleBasedStateMachine):
+        @initialize(
+            tree=_nodes(2), config=_configs((1, 2)), extras=EXTRAS, units_only=st.booleans()
+        )
+        def build(self, tree, config, extras, units_only):
+            self.api, self.units_only, self.has_trained = config["api"], units_only, False
+            run("build", tree=tree, config=config, rootless=False, units_only=units_only, **extras)
+
+        def backward(self, second, how):
+            # The first pass settles which unit is the root, so no part comes into it.
+            run("train", parts=[0, *second] if self.has_trained else [0], how=how)
+            self.has_trained = True
+
+        @rule(step=st.booleans(), **ending)
+        def train(self, step, **ending):
+            self.backward(**ending)
+            if step:
+                run("step")
+
+        @rule(part=PART, grad=st.booleans(), **ending)
+        def validate_first(self, part, grad, **ending):
+            run("infer", part=0, grad=grad)
+            run("infer", part=part, grad=False)
+            self.backward(**ending)
+
+        @rule(**ending)
+        def step_a_kept_model_first(self, **ending):
+            """The second step has no gradients, so that stock's kept weights do not go stale."""
+            run("step")
+            run("infer", part=0, grad=False)
+            run("step")
+            self.backward(**ending)
+
+        @rule(edit=EDITS, only_head=st.booleans(), **ending)
+        def edit_first(self, edit, only_head, **ending):
+            run("edit", how=edit, only_head=only_head)
+            self.backward(**ending)
+
+        @rule(**ending)
+        def accumulate_first(self, **ending):
+            run("accumulate_gathered")
+            self.backward(**ending)
+
+        @precondition(lambda self: self.has_trained)
+        @rule(part=PART, sharded=st.booleans(), **ending)
+        def save_first(self, part, sharded, **ending):
+            run("save", part=part, sharded=sharded, by_name=False)
+            self.backward(**ending)
+
+        @precondition(lambda self: self.has_trained and self.api == 1)
+        @rule(part=PART, **ending)
+        def summon_first(self, part, **ending):
+            run("summon", part=part)
+            self.backward(**ending)
+
+        @fsdp2
+        @rule(how=st.sampled_from(["registered", "kept_by_generate", "view_in_place", "boxed"]))
+        def train_another_way(self, how):
+            self.backward([], how)
+
+        @fsdp2
+        @precondition(lambda self: self.has_trained and self.units_only)
+        @rule(parts=st.lists(PART, min_size=1, max_size=2))
+        def train_units_alone(self, parts):
+            run("train", parts=parts)
+
+    _run(Training, programs, random_seed, shrink)
+
+
+def _configs(apis):
+    return st.one_of([CONFIGS[api] for api in apis if api == 1 or FEATURES["fsdp2"]])
+
+
+def _run(machine, programs, random_seed, shrink):
     run_state_machine_as_test(
-        seed(random_seed)(AnyOrder),
+        seed(random_seed)(machine),
         settings=settings(
             max_examples=programs,
             stateful_step_count=7,
@@ -316,4 +405,3 @@ def explore(
             suppress_health_check=list(HealthCheck),
         ),
     )
-    return oracle.compared

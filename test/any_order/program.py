@@ -4,8 +4,8 @@ import contextlib
 import copy
 import functools
 import itertools
-import math
 import pickle
+import sys
 from typing import NamedTuple
 
 import torch
@@ -121,6 +121,21 @@ class Observation(NamedTuple):
     """False if it called a method, or a module that is no unit."""
     calls_around_units: bool
     """Whether that method's module, or that module, has units in it."""
+    records_gradients: bool
+    """Whether a part that it called returned a tensor with a graph."""
+    summons_a_layer: bool
+    """Whether it summoned a module that is no unit, and whose weights a unit around it owns."""
+    edited: list
+    """For each unit: whether it was edited while kept, and had not been used before this action."""
+    used: list
+    """For each unit: whether it owns a weight of a part that this action ran, saved or summoned."""
+
+
+def identity_of(kind):
+    """Describe a class for another process, so that one with a borrowed name does not pass."""
+    name = f"{kind.__module__}.{kind.__qualname__}"
+    is_genuine = getattr(sys.modules.get(kind.__module__), kind.__qualname__, None) is kind
+    return name if is_genuine else f"another class than {name}"
 
 
 class BadBatch(Exception):
@@ -182,6 +197,8 @@ class Program:
         self._numbers, self._counter = WeakIdKeyDictionary(), itertools.count()
         self.api, self.options = config["api"], _options(**config)
         self.wrappings = 0
+        # Both hold layers of the twin, which outlast wrapping and have the same weights throughout.
+        self._edited_layers, self._used_layers = set(), set()
 
         def make():
             *_, buffered, tied, (first, *others) = tree
@@ -216,15 +233,21 @@ class Program:
 
     def observe(self, action, arguments):
         self._dtypes, self._is_whole_forward, before = [], True, collectives_so_far()
-        self._calls_around_units = False
+        self._calls_around_units = self._records_gradients = self._summons_a_layer = False
+        self._used_layers = set()
         meetings = meetings_of(lambda: action == "build" or getattr(self, action)(**arguments))
         collectives = 0 if action == "build" else collectives_so_far() - before
         self.check()
         parameters = [
-            (self._numbers.setdefault(each, next(self._counter)), type(each).__name__, each.shape)
-            for each in self.twins.model.parameters()
+            (self._numbers.setdefault(p, next(self._counter)), identity_of(type(p)), p.shape)
+            for p in self.twins.model.parameters()
         ]
-        gathered = gathered_units(self.twins.model)
+        units, gathered = self._layers_of_each_unit(), gathered_units(self.twins.model)
+        edited = [bool(layers & self._edited_layers) for layers in units]
+        used = [bool(layers & self._used_layers) for layers in units]
+        for layers, is_used, is_kept in zip(units, used, gathered):
+            if is_used or not is_kept:
+                self._edited_layers -= layers
         return Observation(
             self._dtypes,
             collectives,
@@ -233,7 +256,31 @@ class Program:
             parameters,
             self._is_whole_forward,
             self._calls_around_units,
+            self._records_gradients,
+            self._summons_a_layer,
+            edited,
+            used,
         )
+
+    def _layers_of_each_unit(self):
+        """List the twin's layers whose weights each unit owns, in ``gathered_units``' order."""
+        model = self.twins.model
+        handles = [unit._handle for unit in FSDP.fsdp_modules(model) if unit._handle]
+        infos = [
+            *(handle.flat_param._param_infos for handle in handles),
+            *([each._module_info for each in group.fsdp_params] for group in fsdp2_groups(model)),
+        ]
+        return [{self.twins._twin_of[info.module] for info in unit} for unit in infos]
+
+    def _note_an_edit(self, twin_params):
+        """Remember the kept units that own any of these weights, until their next use."""
+        edited = set(twin_params)
+        for layers, is_kept in zip(self._layers_of_each_unit(), gathered_units(self.twins.model)):
+            if is_kept and any(param in edited for each in layers for param in each.parameters()):
+                self._edited_layers |= layers
+
+    def _note_a_use(self, name):
+        self._used_layers.update(part_of(self.twins.twin, name).modules())
 
     def check(self):
         self.twins.assert_same()
@@ -250,7 +297,6 @@ class Program:
         waiting = self._awaiting_prefetch()
         if grad:
             self.twins.losses(call)
-            self._has_dropped_a_graph = True
             return
         self.twins.infer(call)
         is_part = (
@@ -280,6 +326,7 @@ class Program:
                 raise BadBatch
 
         name = self._name(part)
+        self._note_a_use(name)
         part = part_of(self.twins.model, name)
         x = self.twins.batches()[dist.get_rank()]
         self._is_whole_forward = self._is_unit(part)
@@ -303,27 +350,16 @@ class Program:
         if losses[1].requires_grad:
             for loss in losses:
                 loss.backward()
-            if (
-                how == "double_backward"
-                and self._has_dropped_a_graph
-                and not self._is_whole_forward
-            ):
-                self._reduce_what_waits_for_the_dropped_graph()
             reaches_all = how != "hooked" and self._all_trainable()
             if self._strict and not self._accumulating and reaches_all:
                 after = gathered_units(self.twins.model)
                 assert not any(now > was for now, was in zip(after, before)), "still gathered"
 
-    _accumulating = _has_dropped_a_graph = False
-
-    def _reduce_what_waits_for_the_dropped_graph(self):
-        """Such a call looks like a head that runs in chunks. See "Gradients are missing"."""
-        groups = fsdp2_groups(self.twins.model)
-        kept = [param for group in groups if group.is_unsharded for param in group.fsdp_params]
-        if any(param.unsharded_param.grad is not None for param in kept):
-            torch_overrides.clip_grad_norm_(self.twins.model, math.inf)
+    _accumulating = False
 
     def step(self):
+        groups = self.twins.optimizers[1].param_groups
+        self._note_an_edit(param for group in groups for param in group["params"])
         self.twins.step()
 
     @torch.no_grad()
@@ -331,6 +367,7 @@ class Program:
         """Change every weight a little, as an EMA does."""
         is_flat = self._drawn[1].get("use_orig_params") is False  # then the head has no parameter
         word = "head." if only_head and self._drawn[4] and not is_flat else ""
+        self._note_an_edit(p for name, p in self.twins.twin.named_parameters() if word in name)
         for model in self.twins:
             params = [param for name, param in model.named_parameters() if word in name]
             if how == "foreach":
@@ -351,6 +388,7 @@ class Program:
         model = self.twins.model
         if self._cannot_accumulate() or not self._is_unit(model):
             return
+        self._note_a_use("")
         with contextlib.ExitStack() as stack:
             if self.api == 1:
                 stack.enter_context(model.no_sync())
@@ -395,6 +433,7 @@ class Program:
     def save(self, part, sharded, by_name):
         name, model = self._name(part, None if by_name else self._units_in), self.twins.model
         sharded = sharded and self.api == 1
+        self._note_a_use(name)
         with (
             FSDP.state_dict_type(model, StateDictType.SHARDED_STATE_DICT)
             if sharded
@@ -421,6 +460,8 @@ class Program:
         if self.api == 2:
             return
         name = self._name(part)
+        self._note_a_use(name)
+        self._summons_a_layer = not self._holds_its_weights(part_of(self.twins.model, name))
         with FSDP.summon_full_params(part_of(self.twins.model, name)):
             for model in self.twins:
                 for node in part_of(model, name).modules():
@@ -510,6 +551,7 @@ class Program:
         is_method = "generate" in how or how == "registered"
         needs_a_node = is_method or how in ("hooked", "view_in_place", "boxed")
         name = self._name(index, self._has_methods if needs_a_node else None)
+        self._note_a_use(name)
         is_whole_forward = not is_method and self._is_unit(part_of(self.twins.model, name))
         self._is_whole_forward &= is_whole_forward
         self._calls_around_units |= not is_whole_forward and self._units_in(name)
@@ -524,6 +566,7 @@ class Program:
             output = WAYS[how](part_of(model, name), x)
             if model is self.twins.model and output.dtype not in self._dtypes:
                 self._dtypes.append(output.dtype)
+            self._records_gradients |= output.requires_grad
             return output
 
         return name, call

@@ -2,30 +2,87 @@
 
 import faulthandler
 import os
+from typing import NamedTuple
+
+import torch
+from any_order.program import Observation
 
 import torch_overrides
 
+# Of all `train` actions. The rest are faults of stock torch, or come after one.
+LEAST_SHARE_OF_TRAININGS = 0.6
+
+
+class Difference(NamedTuple):
+    """One respect in which an action did worse than on stock torch, on one rank."""
+
+    respect: str
+    arguments: dict
+    config: dict
+    ours: Observation
+    stock: Observation
+
+    def is_deliberate(self):
+        return any(applies(self) for applies in DELIBERATE.values())
+
+    def costs_at_most(self, gathers):
+        """Whether it is just that many more all-gathers, each of which may begin with a meeting."""
+        if self.respect not in ("collectives", "meetings"):
+            return False
+        return getattr(self.ours, self.respect) - getattr(self.stock, self.respect) <= gathers
+
+
+def _gathers_an_edited_unit_again(difference):
+    stock = difference.stock
+    stale_units = sum(is_edited and is_used for is_edited, is_used in zip(stock.edited, stock.used))
+    return difference.costs_at_most(stale_units)
+
+
+def _gathers_a_summoned_layers_owner(difference):
+    return difference.ours.summons_a_layer and difference.costs_at_most(1)
+
+
+def _computes_an_inner_call_in_low_precision(difference):
+    config, ours = difference.config, difference.ours
+    if config["api"] != 1 or not config["mixed_precision"] or ours.is_whole_forward:
+        return False
+    is_whole_anyway = config["strategy"] == "NO_SHARD" and not ours.records_gradients
+    if is_whole_anyway and not ours.calls_around_units:
+        return False
+    return difference.respect == "dtypes" and ours.dtypes == [torch.float32]
+
+
+def _enters_a_unit_past_its_outputs(difference):
+    is_unseen = difference.arguments.get("how") in ("hooked", "view_in_place", "boxed")
+    return is_unseen and difference.respect == "collectives"
+
+
+def _reduces_a_layer_in_its_own_checkpoint(difference):
+    return (
+        difference.arguments.get("how") == "reentrant_checkpoint"
+        and len(difference.arguments.get("parts", ())) > 1
+        and not difference.ours.is_whole_forward
+        and difference.respect in ("collectives", "meetings")
+    )
+
+
+def _meets_for_the_units_inside_a_call(difference):
+    return (
+        difference.config.get("strategy") == "FULL_SHARD"
+        and not difference.config["use_orig_params"]
+        and difference.ours.calls_around_units
+        and difference.respect == "meetings"
+    )
+
+
 # Where we differ on purpose from a stock run that is right so far, in the words of docs/limits.md.
 DELIBERATE = {
-    "Editing or stepping the weights of a kept unit": lambda edited, **_: edited,
-    "`summon_full_params` on a layer that is no unit": lambda action, **_: action == "summon",
-    "FSDP1 under mixed precision, outside `forward`": lambda config, is_whole_forward, **_: (
-        config["api"] == 1 and config["mixed_precision"] and not is_whole_forward
-    ),
-    "A backward that enters a unit past its outputs": lambda how, respect, **_: (
-        how in ("hooked", "view_in_place", "boxed") and respect == "collectives"
-    ),
-    "A layer in a reentrant checkpoint of its own": lambda how, respect, shares_a_loss, **_: (
-        how == "reentrant_checkpoint" and shares_a_loss and respect in ("collectives", "meetings")
-    ),
-    "An FSDP1 inner call that all-gathers the units inside it": (
-        lambda config, respect, calls_around_units, **_: (
-            config.get("strategy") == "FULL_SHARD"
-            and not config["use_orig_params"]
-            and calls_around_units
-            and respect == "meetings"
-        )
-    ),
+    "Editing or stepping the weights of a kept unit": _gathers_an_edited_unit_again,
+    "`summon_full_params` on a layer that is no unit": _gathers_a_summoned_layers_owner,
+    "FSDP1 under mixed precision, outside `forward`": _computes_an_inner_call_in_low_precision,
+    "A backward that enters a unit past its outputs": _enters_a_unit_past_its_outputs,
+    "A layer in a reentrant checkpoint of its own": _reduces_a_layer_in_its_own_checkpoint,
+    "An FSDP1 inner call that all-gathers the units inside it": _meets_for_the_units_inside_a_call,
 }
 
 
@@ -62,11 +119,12 @@ class Comparison:
 
     def __init__(self, ours, stock=None):
         self.ours, self._stock = ours, stock
-        self.compared = 0
-        self._follows, self._config, self._edited = False, None, False
+        self.compared = self.trainings = self.compared_trainings = 0
+        self._follows, self._config = False, None
 
     def run(self, action, torch_has_it=True, **arguments):
         ours = self.ours.run(action, **arguments)
+        self.trainings += action == "train"
         self._follows = torch_has_it and (self._follows or action == "build")
         if self._stock is None or not self._follows:
             return
@@ -76,25 +134,21 @@ class Comparison:
             self._follows = False
             return
         if action == "build":
-            self._config, self._edited = arguments["config"], False
+            self._config = arguments["config"]
         has_fewer_parameters = len(stock[0].parameters) < len(ours[0].parameters)
         if has_fewer_parameters and self._config.get("strategy") == "NO_SHARD":
             self._follows = False  # stock has lost some, after autograd.grad or in a frozen unit
             return
         self.compared += 1
-        self._edited |= action in ("step", "edit") and any(stock[0].gathered)
-        for respect, finding in worse_than(ours, stock).items():
-            facts = {
-                "action": action,
-                "how": arguments.get("how"),
-                "respect": respect,
-                "config": self._config,
-                "edited": self._edited,
-                "is_whole_forward": ours[0].is_whole_forward,
-                "calls_around_units": ours[0].calls_around_units,
-                "shares_a_loss": len(arguments.get("parts", ())) > 1
-                and not ours[0].is_whole_forward,
-            }
-            is_deliberate = any(applies(**facts) for applies in DELIBERATE.values())
-            assert is_deliberate, f"{action}, {respect}: {finding}"
-            self._follows = False
+        self.compared_trainings += action == "train"
+        for mine, theirs in zip(ours, stock):
+            for respect, finding in worse_than([mine], [theirs]).items():
+                difference = Difference(respect, arguments, self._config, mine, theirs)
+                assert difference.is_deliberate(), f"{action}, {respect}: {finding}"
+                self._follows = False
+
+    def assert_most_training_was_compared(self):
+        """Without this, a change that makes stock drop out early would pass for agreement."""
+        assert self.compared_trainings >= LEAST_SHARE_OF_TRAININGS * self.trainings > 0, (
+            f"only {self.compared_trainings} of {self.trainings} trainings were compared with stock"
+        )

@@ -1,8 +1,13 @@
 """Any order of actions gives the twin's result; and the machine that shows it has teeth."""
 
+import re
+
 import pytest
-from any_order.machine import Ranks, explore
-from any_order.stock import DELIBERATE, Comparison, become_stock
+import torch
+from any_order.machine import Ranks, explore, explore_training
+from any_order.program import Observation, identity_of
+from any_order.stock import DELIBERATE, Comparison, Difference, become_stock
+from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import _runtime_utils
 
@@ -17,10 +22,13 @@ pytestmark = pytest.mark.standalone
 
 
 def test_any_order():
-    programs = 40 if IS_QUICK else 100
+    programs, training_loops = (40, 30) if IS_QUICK else (100, 75)
     with Ranks(2) as ranks, Ranks(2, become_stock) as stock:
-        compared = explore(Comparison(ranks, stock), programs, random_seed=0)
-    assert ranks.programs >= programs and compared >= 2 * programs
+        oracle = Comparison(ranks, stock)
+        compared = explore(oracle, programs, random_seed=0)
+        assert ranks.programs >= programs and compared >= 2 * programs
+        explore_training(oracle, training_loops, random_seed=0)
+    oracle.assert_most_training_was_compared()
 
 
 @needs("simulated_streams")
@@ -33,6 +41,73 @@ def test_any_order_on_simulated_streams():
 def test_each_deliberate_difference_from_stock_is_in_the_manual():
     limits = (ROOT / "docs/limits.md").read_text()
     assert [words for words in DELIBERATE if words not in limits] == []
+
+
+NOTHING = Observation(
+    dtypes=[],
+    collectives=0,
+    meetings=0,
+    gathered=[True, True],
+    parameters=[],
+    is_whole_forward=True,
+    calls_around_units=False,
+    records_gradients=False,
+    summons_a_layer=False,
+    edited=[False, False],
+    used=[False, False],
+)
+USE_AFTER_AN_EDIT = {"edited": [True, False], "used": [True, True], "collectives": 1}
+LAYER_SUMMON = {"summons_a_layer": True, "collectives": 1}
+INNER_CALL = {"is_whole_forward": False, "records_gradients": True, "dtypes": [torch.float32]}
+
+
+@pytest.mark.parametrize(
+    ("respect", "ours", "is_exempt"),
+    [
+        ("collectives", USE_AFTER_AN_EDIT, True),
+        ("collectives", {**USE_AFTER_AN_EDIT, "collectives": 2}, False),
+        ("collectives", {**USE_AFTER_AN_EDIT, "used": [False, True]}, False),
+        ("parameters", USE_AFTER_AN_EDIT, False),
+        ("collectives", LAYER_SUMMON, True),
+        ("collectives", {**LAYER_SUMMON, "collectives": 2}, False),
+        ("collectives", {**LAYER_SUMMON, "summons_a_layer": False}, False),
+        ("gathered", LAYER_SUMMON, False),
+        ("dtypes", INNER_CALL, True),
+        ("dtypes", {**INNER_CALL, "dtypes": [torch.float64]}, False),
+        ("dtypes", {**INNER_CALL, "records_gradients": False}, False),
+        ("collectives", {**INNER_CALL, "collectives": 1}, False),
+    ],
+)
+def test_an_exemption_is_no_wider_than_its_words(respect, ours, is_exempt):
+    config = {"api": 1, "strategy": "NO_SHARD", "use_orig_params": True, "mixed_precision": True}
+    ours = NOTHING._replace(**ours)
+    stock = ours._replace(collectives=0, dtypes=[])
+    assert Difference(respect, {}, config, ours, stock).is_deliberate() == is_exempt
+
+
+def test_a_class_with_a_borrowed_name_is_another_type():
+    disguised = type("Parameter", (nn.Parameter,), {"__module__": nn.Parameter.__module__})
+    assert identity_of(disguised) != identity_of(nn.Parameter)
+
+
+class LookingFor:
+    """An oracle that fails on one fault only, and drops a program that meets another first."""
+
+    compared = 0
+
+    def __init__(self, ranks, fault):
+        self._ranks, self._fault, self._is_over = ranks, fault, False
+
+    def run(self, action, _torch_has_it=True, **arguments):
+        if self._is_over and action != "build":
+            return
+        self._is_over = False
+        try:
+            self._ranks.run(action, **arguments)
+        except AssertionError as error:
+            if action == "build" or re.search(self._fault, str(error)):
+                raise
+            self._is_over = True
 
 
 def clear_the_childrens_flags():
@@ -60,24 +135,28 @@ def initialise_straight_after_wrapping():
     FSDP.__init__ = construct_and_initialise
 
 
+ROOT_ERROR = r"(?m)^AssertionError: Non-root FSDP instance's `_is_root` should not have been set"
+WRONG_GRADIENT = r"(?ms)\Atrain .*^AssertionError: gradient of \S+ differs from the twin's"
+
+
 @pytest.mark.parametrize(
-    "prepare", [become_stock, clear_the_childrens_flags, initialise_straight_after_wrapping]
+    ("prepare", "fault"),
+    [
+        pytest.param(become_stock, ROOT_ERROR, id="stock"),
+        # Both workarounds end that error, and then train wrongly without one.
+        pytest.param(clear_the_childrens_flags, WRONG_GRADIENT, id="cleared_flags"),
+        pytest.param(initialise_straight_after_wrapping, WRONG_GRADIENT, id="early_root"),
+    ],
 )
-def test_it_catches(prepare):
-    with Ranks(2, prepare) as ranks, pytest.raises(AssertionError) as caught:
-        explore(
-            Comparison(ranks),
-            programs=200,
-            random_seed=0,
-            apis=[1],
-            torch_calls_only=True,
-            shrink=False,
-        )
-    assert not str(caught.value).startswith("build")
+def test_it_catches(prepare, fault):
+    with Ranks(2, prepare) as ranks, pytest.raises(AssertionError, match=fault):
+        oracle = LookingFor(ranks, fault)
+        explore(oracle, programs=200, random_seed=0, apis=[1], shrink=False, series=True)
 
 
 @pytest.mark.slow
-def test_torch_calls_alone_pass_with_the_overrides():
+@pytest.mark.parametrize("series", [False, True])
+def test_torch_calls_alone_pass_with_the_overrides(series):
     """So the failures above come from the missing fix."""
     with Ranks(2) as ranks:
         explore(
@@ -87,6 +166,7 @@ def test_torch_calls_alone_pass_with_the_overrides():
             apis=[1],
             torch_calls_only=True,
             shrink=False,
+            series=series,
         )
     assert ranks.actions > 40
 
