@@ -43,6 +43,9 @@ FEATURES = {
     "stores_on_threads": torch.__version__ >= "2.6",
     # Older releases of DCP raise for a rank that holds nothing of a ShardedTensor.
     "checkpoints_of_empty_shards": torch.__version__ >= "2.9",
+    # Older releases add up the norms in the order of a set, so two runs differ in the last bit.
+    "repeatable_fsdp1_norm": "sharded_params = set()"
+    not in inspect.getsource(fsdp.fully_sharded_data_parallel),
     "storage_use_count": hasattr(torch._C, "_storage_Use_Count"),
     # Older releases cannot gather fake tensors.
     "fake_collectives": torch.__version__ >= "2.13",
