@@ -1,11 +1,12 @@
 PYTHON ?= python3
 VENV ?= .venv
+STACKS ?= .stacks
 SEED ?= 1
 TORCH := 2.13.0
 RUN := $(VENV)/bin/python
 INSTALL := $(RUN) -m pip install --quiet torch==$(TORCH)
 
-.PHONY: demo test lint matrix series soak bench
+.PHONY: demo test lint matrix series soak stacks bench
 
 demo: $(VENV)/.base
 	@$(RUN) examples/demo.py
@@ -35,6 +36,10 @@ series: $(VENV)/.uv
 soak: $(VENV)/.test
 	PYTHONPATH=test:. $(RUN) -m any_order.soak --seed $(SEED)
 
+# CASES="titan sft_lora" picks some.
+stacks: $(STACKS)/.installed
+	PYTHONPATH=test:$(STACKS)/packages $(RUN) -m stacks $(CASES)
+
 bench: $(VENV)/.base
 	$(RUN) -m benchmarks.run
 
@@ -51,4 +56,9 @@ $(VENV)/.test: $(VENV)/.base
 
 $(VENV)/.uv: | $(RUN)
 	$(RUN) -m pip install --quiet uv
+	@touch $@
+
+$(STACKS)/.installed: test/stacks/requirements.txt | $(VENV)/.test
+	rm -rf $(STACKS)/packages
+	$(RUN) -m pip install --quiet --no-deps --target $(STACKS)/packages --requirement $<
 	@touch $@
