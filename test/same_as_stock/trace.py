@@ -29,6 +29,11 @@ def note_parameters(model):
 
 
 def _describe(tensor):
+    return f"{_name_of(type(tensor))} {contents_of(tensor)}"
+
+
+def contents_of(tensor):
+    """The dtype, and the shape and bits of this rank's part."""
     if hasattr(tensor, "local_shards"):  # a ShardedTensor
         pieces = [shard.tensor for shard in tensor.local_shards()]
     elif hasattr(tensor, "to_local"):  # a DTensor
@@ -36,7 +41,7 @@ def _describe(tensor):
     else:
         pieces = [tensor]
     contents = " ".join(f"{list(piece.shape)} {_hash_of_bits(piece)}" for piece in pieces)
-    return f"{_name_of(type(tensor))}{getattr(tensor, 'placements', '')} {tensor.dtype} {contents}"
+    return f"{tensor.dtype}{getattr(tensor, 'placements', '')} {contents}"
 
 
 def _hash_of_bits(tensor):

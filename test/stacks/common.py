@@ -6,7 +6,7 @@ import random
 import tokenizers
 import torch.distributed as dist
 
-from same_as_stock.trace import note
+from same_as_stock.trace import contents_of, note
 
 PAD, BEGIN, END = "<pad>", "<s>", "</s>"
 WORDS = [f"word{number}" for number in range(29)]
@@ -32,7 +32,7 @@ def note_weights(model):
     such parameters.
     """
     for name, parameter in model.named_parameters():
-        note(name, parameter.detach().clone())
+        note(name, contents_of(parameter))
 
 
 def set_launcher_variables():
