@@ -16,7 +16,9 @@ from .patching.category import MistakeWarning, honour_warning_options
 
 if TYPE_CHECKING:
     from .features.clipping import clip_grad_norm_
+    from .features.diagnose import diagnose
     from .features.full_parameter import get_full_parameter
+    from .features.kept.versions import reshard
     from .features.make_root.root import make_root
     from .features.methods import register_fsdp_forward_method
     from .features.no_sync import no_sync
@@ -29,11 +31,13 @@ __all__ = [
     "OverrideStatus",
     "apply",
     "clip_grad_norm_",
+    "diagnose",
     "get_full_parameter",
     "get_part_state_dict",
     "make_root",
     "no_sync",
     "register_fsdp_forward_method",
+    "reshard",
     "revert",
     "set_part_state_dict",
     "status",
@@ -43,11 +47,13 @@ __all__ = [
 # These need torch, so they load on first use.
 _LAZY = {
     "clip_grad_norm_": ".features.clipping",
+    "diagnose": ".features.diagnose",
     "get_full_parameter": ".features.full_parameter",
     "get_part_state_dict": ".features.parts",
     "make_root": ".features.make_root.root",
     "no_sync": ".features.no_sync",
     "register_fsdp_forward_method": ".features.methods",
+    "reshard": ".features.kept.versions",
     "set_part_state_dict": ".features.parts",
     "summon_full_params": ".features.summon.context",
 }

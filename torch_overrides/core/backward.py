@@ -6,20 +6,20 @@ tensors. They do nothing if FSDP's own has run first, so they add no collective 
 
 from __future__ import annotations
 
+import collections
 import contextlib
-import functools
-import gc
+import inspect
 import itertools
-import threading
 import types
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import nn
 from torch.autograd.graph import Node
 
-from .tensors import in_backward
+from .tensors import in_autograd_grad, in_backward
 from .tracing import recorded
 from .unit import Unit
 
@@ -29,6 +29,7 @@ next_node_number: Callable[[], int] = torch.autograd._get_sequence_nr
 _MOST_OBJECTS_SEARCHED = 10_000
 """An output may refer to something huge, such as a data set, so only the nearest are searched."""
 _TYPES_NOT_SEARCHED = (
+    *(int, float, str, bytes, type(None)),
     type,
     nn.Module,
     types.ModuleType,
@@ -38,36 +39,40 @@ _TYPES_NOT_SEARCHED = (
 )
 
 
-class _GradCall(threading.local):
-    reached: dict[Unit, None] | None = None
-    """The units that this thread's running ``torch.autograd.grad`` has prepared."""
-
-
-GRAD_CALL = _GradCall()
-
-
 def hook_hidden_outputs(unit: Unit, output: object) -> None:
     """Hook what FSDP misses: the base of a view, and tensors inside the user's own objects."""
     if torch.is_grad_enabled() and not in_backward():
         items = output if isinstance(output, tuple) and type(output) is tuple else [output]
         hidden = [item for item in items if type(item) is not torch.Tensor or item._is_view()]
-        prepare_on_gradient([unit], hidden, already_hooked=set())
+        call_before_backward(_prepare, unit, hidden, unit.backward.first_node)
 
 
-def prepare_on_gradient(
-    units: Sequence[Unit], values: list[object], already_hooked: set[Node]
+def call_before_backward(
+    action: Callable[[Unit], None], unit: Unit, outputs: list[object], first_node: int
 ) -> None:
-    """Have a gradient for any tensor in ``values`` prepare those of ``units`` that computed it."""
+    """Call ``action(unit)`` when a tensor in ``outputs`` gets its gradient.
+
+    A tensor that is older than ``first_node``, such as an input that was handed back, is left out:
+    it gets its gradient when the unit has finished.
+    """
+    # A weak reference, because the garbage collector cannot see cycles through the autograd graph.
+    reference = weakref.ref(unit)
+
+    def hook(_gradients: object) -> None:
+        # A unit that takes a gradient inside its own forward is unsharded already.
+        if (unit := reference()) is not None and not unit.forward.is_running():
+            action(unit)
+
     now = next_node_number()
-    for tensor in _search(values):
-        candidates = units
-        for node in nodes_of(tensor):
-            # An older tensor, such as a unit's input, gets its gradient when the unit has finished.
-            number = node._sequence_nr()
-            candidates = [unit for unit in candidates if unit.backward.first_node <= number < now]
-            if candidates and node not in already_hooked:
-                already_hooked.add(node)
-                call_before(node, _prepare, candidates)
+    for node in {node for tensor in _search(outputs) for node in nodes_of(tensor)}:
+        if first_node <= node._sequence_nr() < now:
+            node.register_prehook(hook)  # this runs after a tensor's hooks, such as FSDP's own
+
+
+def unshard_if_needed(unit: Unit) -> None:
+    if not unit.backward.has_weights():
+        with recorded("all_gather_for_backward", unit.path):
+            unit.backward.prepare()
 
 
 def nodes_of(tensor: torch.Tensor) -> list[Node]:
@@ -78,42 +83,34 @@ def nodes_of(tensor: torch.Tensor) -> list[Node]:
     return []
 
 
-def call_before(node: Node, action: Callable[[Unit], None], units: Sequence[Unit]) -> None:
-    """Call ``action`` with each of ``units`` just before the backward runs ``node``.
-
-    A node's hooks run after its tensor's, so FSDP's own hooks keep their order.
-    """
-    # Weak references, because the garbage collector cannot see cycles through the autograd graph.
-    references = [weakref.ref(unit) for unit in units]
-    node.register_prehook(functools.partial(_for_each, action, references))
-
-
-def _for_each(
-    action: Callable[[Unit], None], references: list[weakref.ref[Unit]], _gradients: object
-) -> None:
-    for reference in references:
-        # A unit that takes a gradient inside its own forward is unsharded already.
-        if (unit := reference()) is not None and not unit.forward.is_running():
-            action(unit)
-
-
 def _prepare(unit: Unit) -> None:
-    if not unit.backward.has_weights():
-        with recorded("all_gather_for_backward", unit.path):
-            unit.backward.prepare()
-    elif GRAD_CALL.reached is not None:
-        GRAD_CALL.reached[unit] = None  # on stock torch, one rank can do this alone
-    else:
+    unshard_if_needed(unit)
+    if not in_autograd_grad():  # on stock torch, one rank can run that alone
         unit.backward.prepare()
 
 
 def _search(objects: list[object]) -> list[torch.Tensor]:
-    """Find tensors in attributes, slots and containers alike, without running the user's code."""
+    """Find tensors in containers and attributes, without running the user's code."""
     found, seen = [], set()
     for value in itertools.islice(objects, _MOST_OBJECTS_SEARCHED):
         if issubclass(type(value), torch.Tensor):
             found.append(value)
         elif id(value) not in seen and not issubclass(type(value), _TYPES_NOT_SEARCHED):
             seen.add(id(value))
-            objects += filter(gc.is_tracked, gc.get_referents(value)[:_MOST_OBJECTS_SEARCHED])
+            contents = itertools.islice(_contents(value), _MOST_OBJECTS_SEARCHED)
+            objects += [each for each in contents if type(each) not in (int, float, str)]
     return found  # type: ignore[return-value]
+
+
+def _contents(value: Any) -> Iterator[object]:
+    for cls in type(value).__mro__:
+        if cls is dict:
+            yield from dict.values(value)
+        elif cls in (list, tuple, set, frozenset, collections.deque):
+            yield from cls.__iter__(value)
+        for name, slot in vars(cls).items():
+            if name == "__dict__" and inspect.isgetsetdescriptor(slot):
+                yield slot.__get__(value)
+            elif inspect.ismemberdescriptor(slot):
+                with contextlib.suppress(AttributeError):  # the slot is empty
+                    yield slot.__get__(value)

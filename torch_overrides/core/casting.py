@@ -1,36 +1,86 @@
-"""Cast an operation's operands only if torch refuses them as they are."""
+"""The one rule for the inputs of a part under mixed precision, on both APIs.
+
+What stock torch runs uncast stays uncast: a cast would round values such as timesteps. Only an
+operation that refuses its operands for their dtypes is repeated with them in low precision.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+import re
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch import nn
 from torch.distributed.utils import _apply_to_tensors
 from torch.overrides import TorchFunctionMode
 
+from .compile import is_tracing, traced
 from .tensors import tensors_in
+from .unit import Unit
+
+_DTYPE_ERROR = re.compile(r"dtype|scalar type|input type|type promot", re.IGNORECASE)
 
 
-class CastOnRefusal(TorchFunctionMode):
-    """Retry with all floating-point operands in ``dtype`` if mixing it with another raises."""
+@contextlib.contextmanager
+def casting_where_refused(unit: Unit, module: nn.Module, inputs: object) -> Iterator[None]:
+    """Apply the rule to a call of ``module``, unless its inputs and weights all fit each other."""
+    with contextlib.ExitStack() as stack:
+        dtype = unit.calls.param_dtype()
+        if dtype and len(_floating_dtypes(inputs) | unit.calls.weight_dtypes(module)) > 1:
+            mode = _CastOnRefusal(unit, dtype, kept_as_they_are=set(map(id, module.buffers())))
+            for layer in module.modules():
+                if isinstance(layer, nn.RNNBase):  # it refuses in Python, outside any operation
+                    stack.enter_context(layer.register_forward_pre_hook(mode.cast_for_an_rnn))
+            stack.enter_context(mode)
+        yield
 
-    def __init__(self, dtype: torch.dtype) -> None:
+
+def _floating_dtypes(values: object) -> set[torch.dtype]:
+    return {tensor.dtype for tensor in tensors_in(values) if tensor.is_floating_point()}
+
+
+class _CastOnRefusal(TorchFunctionMode):
+    def __init__(self, unit: Unit, dtype: torch.dtype, kept_as_they_are: set[int]) -> None:
         super().__init__()
-        self._dtype = dtype
+        self._unit, self._dtype, self._kept_as_they_are = unit, dtype, kept_as_they_are
 
+    @traced
     def __torch_function__(
         self, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if is_tracing():
+            return func(*args, **(kwargs or {}))
         try:
             return func(*args, **(kwargs or {}))
-        except (RuntimeError, ValueError):
-            tensors = tensors_in([args, kwargs])
-            dtypes = {tensor.dtype for tensor in tensors if tensor.is_floating_point()}
-            if self._dtype not in dtypes or len(dtypes) == 1:
+        except (RuntimeError, ValueError) as error:
+            dtypes = _floating_dtypes([args, kwargs])
+            if not (_DTYPE_ERROR.search(str(error)) and dtypes > {self._dtype}):
                 raise
-        args, kwargs = _apply_to_tensors(self._cast, (args, kwargs or {}))
-        return func(*args, **kwargs)
+            (args, kwargs), copies = self._cast((args, kwargs or {}))
+            result = func(*args, **kwargs)
+            if any(copy._version for copy in copies):
+                raise  # the operation writes in place, and would have changed only a copy
+            return result
 
-    def _cast(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.to(self._dtype) if tensor.is_floating_point() else tensor
+    def cast_for_an_rnn(self, rnn: nn.Module, args: Any) -> Any:
+        autocasts = torch.is_autocast_enabled() or torch.is_autocast_cpu_enabled()
+        is_low = next(iter(rnn.all_weights[0])).dtype == self._dtype  # type: ignore[index]
+        return self._cast(args)[0] if is_low and not autocasts else None
+
+    def _cast(self, operands: Any) -> tuple[Any, list[torch.Tensor]]:
+        """Return ``operands`` in low precision, and the copies that this took."""
+        copies, records_gradients = [], torch.is_grad_enabled()
+
+        def cast(tensor: torch.Tensor) -> torch.Tensor:
+            is_other = tensor.is_floating_point() and tensor.dtype != self._dtype
+            if not is_other or id(tensor) in self._kept_as_they_are:
+                return tensor
+            copies.append(tensor.to(self._dtype))
+            return copies[-1]
+
+        self._unit.tree.has_cast_where_refused = True
+        # An inference tensor would have no version counter.
+        with torch.inference_mode(False), torch.set_grad_enabled(records_gradients):
+            return _apply_to_tensors(cast, operands), copies

@@ -7,7 +7,8 @@ waits on the process group's store, where it can give up without harm.
 from __future__ import annotations
 
 import collections
-import warnings
+import json
+import logging
 import weakref
 from collections.abc import Callable, Iterable
 
@@ -85,6 +86,20 @@ def meet_to_reduce(unit: Unit) -> None:
         unit.calls.has_met_to_reduce = True
 
 
+def compare_notes(unit: Unit, caller: str, names: list[str]) -> str | None:
+    """Meet the unit's ranks, and return one of ``names``, from any rank, that some rank lacks."""
+    process_groups, device = unit.params.data_parallel()[0]
+    for process_group in process_groups:
+        timeout, note = timeout_for(process_group, device), Note(json.dumps(names), "")
+        key = f"compare/{unit.meeting_key}"
+        missing, notes = attend(process_group, key, timeout, _need(caller), note)
+        if missing:
+            raise RuntimeError(_explain_absence(caller, missing, timeout, "calls"))
+        if ranks := [set(json.loads(note.compared)) for note in notes.values()]:
+            return min(set.union(*ranks) - set.intersection(*ranks))
+    return None
+
+
 def _call_off_if(excuse: Excuse | None) -> None:
     if excuse is not None and excuse():
         raise CalledOff
@@ -99,8 +114,8 @@ def _explain_absence(caller: str, missing: list[int], timeout: float, override: 
     as_stock = override and f"; or set {DISABLE}={override} to run it as stock torch does"
     return (
         f"{_need(caller)}, but {name_ranks(missing)} did not make the same call within "
-        f"{timeout:g} s. Nothing was gathered, and the model and its process group are still "
-        "usable. Make this call on every rank; or enter torch_overrides.summon_full_params on "
+        f"{timeout:g} s. Nothing was sent. If a missing rank has died, its log says why. "
+        "Otherwise make this call on every rank; or enter torch_overrides.summon_full_params on "
         f"every rank and then call on one; or, if a rank is only slow, raise {TIMEOUT}{as_stock}."
     )
 
@@ -113,7 +128,7 @@ def attend(
     note: Note | None = None,
     unless: Excuse | None = None,
 ) -> Attendance:
-    """Wait for the other ranks. A long wait warns, and gives ``need`` as the reason."""
+    """Wait for the other ranks. A long wait is logged, and gives ``need`` as the reason."""
     if process_group.size() == 1 or dist.get_backend(process_group) == "fake":
         return Attendance([], {})
     store = dist.distributed_c10d._get_process_group_store(process_group)
@@ -128,10 +143,13 @@ def attend(
         _call_off_if(unless)
         if waited >= WARN_AFTER_SECONDS and not has_warned:
             has_warned = True
-            warnings.warn(
-                f"torch_overrides: {need}, but {name_ranks(missing())} did not come "
-                f"within {WARN_AFTER_SECONDS:g} s. Waiting up to {timeout:g} s ({TIMEOUT}).",
-                stacklevel=1,
+            logging.getLogger("torch_overrides").warning(
+                "torch_overrides: %s, but %s did not come within %g s. Waiting up to %g s (%s).",
+                need,
+                name_ranks(missing()),
+                WARN_AFTER_SECONDS,
+                timeout,
+                TIMEOUT,
             )
 
     with recorded("meeting", key):

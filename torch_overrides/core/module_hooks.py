@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
-from torch.nn.modules.module import _global_forward_hooks
 
 FORWARD_TABLES = ("_forward_pre_hooks", "_forward_hooks")
 TABLES = (
@@ -31,23 +30,6 @@ def sharding_hooks(
         for key, hook in list(table.items()):
             if _source_of(hook).startswith(_SHARDING_CODE):
                 yield table, key
-
-
-def has_users_forward_hooks(module: nn.Module) -> bool:
-    """Return whether a forward hook or pre-hook is from outside torch and this package.
-
-    Torch's own, as for tensor parallelism or weight norm, keep no activation for a loss.
-    """
-    tables = (module._forward_hooks, module._forward_pre_hooks, _global_forward_hooks)
-    return any(_is_the_users(hook) for table in tables for hook in table.values())
-
-
-def has_users_pre_hooks(module: nn.Module) -> bool:
-    return any(map(_is_the_users, module._forward_pre_hooks.values()))
-
-
-def _is_the_users(hook: object) -> bool:
-    return not _source_of(hook).startswith(("torch.", "torch_overrides."))
 
 
 def _source_of(hook: object) -> str:

@@ -13,8 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 class Original:
     """A record of one parameter before sharding. It does not keep the parameter alive."""
 
-    def __init__(self, param: torch.Tensor) -> None:
-        self.had_gradient = param.grad is not None
+    def __init__(self) -> None:
         self._locations: list[tuple[weakref.ref[nn.Module], str]] = []
 
     def locations(self) -> list[tuple[nn.Module, str]]:
@@ -33,7 +32,7 @@ def record(modules: Iterable[nn.Module], params: Iterable[torch.Tensor]) -> None
         for name, param in module._parameters.items():
             if param is not None and id(param) in taken:
                 if param not in _by_parameter:
-                    _by_parameter[param] = Original(param)
+                    _by_parameter[param] = Original()
                 original = _by_parameter[param]
                 original._locations.append((weakref.ref(module), name))
                 _by_module.setdefault(module, {})[name] = original

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Sequence
 
+from ..patching.activation import ACTIVATION
 from .tensors import in_backward
 from .unit import Unit
 
@@ -26,13 +27,32 @@ class Watcher:
 
 
 WATCHERS: list[Watcher] = []
-FORWARD, INNER_CALL = FORWARDS = ("a forward of {}", "a call in {}")
-"""Values for the ``purpose`` of ``Watcher.refresh``."""
 
 
 def is_between_passes(unit: Unit) -> bool:
-    is_in_pass = unit.tree.running_pass is not None or unit.calls.running or in_backward()
+    is_in_pass = unit.tree.running_pass is not None or in_backward()
     return unit.is_idle() and not is_in_pass
+
+
+def refuse_to_adopt_kept(units: Sequence[Unit]) -> None:
+    """Without ``stale_weights``, keep stock's error where a part has been left unsharded.
+
+    An edit or an optimizer may have missed its shards since.
+    """
+    if not ACTIVATION.is_active("stale_weights"):
+        for unit in units[0].unsharded.filter_kept(list(units)):
+            raise RuntimeError(
+                f"torch_overrides: {unit.path} ran before {units[0].path} and is still unsharded, "
+                "which is safe only with the override stale_weights. Turn that on, or call "
+                "torch_overrides.reshard(model) straight after the part has run."
+            )
+
+
+def reshard_if_kept(unit: Unit) -> None:
+    unit.backward.recover()
+    is_free = is_between_passes(unit) and not unit.full_params.are_summoned_as_plain
+    if is_free and unit.unsharded.filter_kept([unit]):
+        unit.unsharded.reshard()
 
 
 def pause_watching(units: Sequence[Unit], refresh_for: str | None = None) -> None:
@@ -44,6 +64,12 @@ def pause_watching(units: Sequence[Unit], refresh_for: str | None = None) -> Non
         watcher.pause(units)
         if refresh_for is not None:
             watcher.refresh(units, refresh_for)
+
+
+def refresh(units: Sequence[Unit], purpose: str) -> None:
+    """Call before the weights of ``units`` are used outside a pass. See ``Watcher.refresh``."""
+    for watcher in WATCHERS:
+        watcher.refresh(units, purpose)
 
 
 def resume_watching(units: Sequence[Unit]) -> None:
@@ -86,11 +112,8 @@ class ForwardPass:
 
         This is not in ``__init__``, because it may raise, and the pass must then still be ended.
         """
-        if self._is_outermost_use():
-            pause_watching(self.entry.subtree(), refresh_for=FORWARD)
-
-    def _is_outermost_use(self) -> bool:
-        return not (self.is_recomputed or self.entry.calls.running)
+        if not self.is_recomputed:
+            pause_watching(self.entry.subtree(), refresh_for="a forward of {}")
 
     def has_resharded(self) -> bool:
         """Return whether any unit has resharded during this pass."""
@@ -102,10 +125,12 @@ class ForwardPass:
         elif self._backward_setup is not None:
             self._backward_setup.erase()
         self.leave()
+        if not backward_follows and not self.is_recomputed and self.entry.unsharded.is_of_a_copy:
+            self.entry.unsharded.reshard_a_copy()
 
     def leave(self) -> None:
         """End the pass, and leave torch's own state as it is."""
         self._tree.running_pass = None
         self.cleanup.close()
-        if self._is_outermost_use():
+        if not self.is_recomputed:
             resume_watching(self.entry.subtree())

@@ -26,7 +26,7 @@ _LIBRARY_FOLDERS = tuple(sysconfig.get_path(name) for name in ("stdlib", "pureli
 
 
 def is_on() -> bool:
-    return ACTIVATION.is_working("fsdp1_rank_check") or ACTIVATION.is_working("fsdp2_rank_check")
+    return ACTIVATION.is_active("fsdp1_rank_check") or ACTIVATION.is_active("fsdp2_rank_check")
 
 
 def compare(unit: Unit, doing: str, process_groups: Iterable[dist.ProcessGroup]) -> None:

@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from torch import nn
+from torch.distributed import fsdp
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .unit import Unit
@@ -37,19 +38,17 @@ class Registry:
     def __init__(self) -> None:
         self.epoch = 0
         """Rises whenever something cached about a tree of units may be out of date."""
-        self.count_added = 0
-        """How often ``add`` has been called."""
         self.ignored: Any = WeakIdKeyDictionary()
         """Maps a unit's module to the tensors that FSDP was told to ignore. The tensors are held
         strongly, because ``module.to()`` refuses a DTensor that has a weak reference."""
         self.listeners: list[Callable[[Any], None]] = []
-        self.class_listeners: list[Callable[[type], None]] = []
-        """Called with each class that fully_shard makes, and that of each ``make_root`` model."""
+        self.fsdp2_class_listeners: list[Callable[[type], None]] = []
+        """Called with each class that fully_shard makes, which it does after adding the unit."""
         self._units: weakref.WeakValueDictionary[int, Unit] = weakref.WeakValueDictionary()
         self._links: dict[int, list[_Link]] = {}
         self._linked: dict[int, weakref.ref[nn.Module]] = {}
-        self._searched = True
-        """Whether the links of all units have been renewed since the last ``add``."""
+        self._unsearched: set[int] = set()
+        """The ids of the units' modules that were added since all links were last renewed."""
 
     def __contains__(self, module: nn.Module) -> bool:
         return id(module) in self._units
@@ -65,10 +64,6 @@ class Registry:
         """Return the unit that ``module`` is or, failing that, the nearest that encloses it."""
         return self.of(module) or next(iter(self.parents(module)), None)
 
-    def was_enclosed(self, module: nn.Module) -> bool:
-        """Return whether a unit has ever enclosed ``module``. Unlike ``parents``, this is O(1)."""
-        return id(module) in self._links
-
     def all(self, kind: type = object) -> list[Any]:
         # valuerefs() copies in one step, so another thread may be adding units meanwhile.
         units = dict.fromkeys(ref() for ref in self._units.valuerefs())
@@ -76,8 +71,7 @@ class Registry:
 
     def add(self, *units: Unit) -> None:
         self._units.update((id(module), unit) for unit in units for module in unit.modules)
-        self._searched = False
-        self.count_added += 1
+        self._unsearched.update(id(module) for unit in units for module in unit.modules)
         self.epoch += 1
         for unit in units:
             self._link_regions(*unit.modules)
@@ -107,6 +101,15 @@ class Registry:
                 listener(unit)
         self.listeners.append(listen)
         return partial(self.listeners.remove, listen)
+
+    def subscribe_to_fsdp2_classes(self, listener: Callable[[type], None]) -> Callable[[], None]:
+        """As ``subscribe``, for the classes that fully_shard makes and reuses."""
+        classes: list[type] = [fsdp.FSDPModule] if hasattr(fsdp, "FSDPModule") else []
+        for cls in classes:
+            classes += cls.__subclasses__()
+            listener(cls)
+        self.fsdp2_class_listeners.append(listener)
+        return partial(self.fsdp2_class_listeners.remove, listener)
 
     def region(self, top: nn.Module) -> Iterator[tuple[Path, nn.Module]]:
         """Yield the modules below ``top``, down to and including the nearest units."""
@@ -140,9 +143,9 @@ class Registry:
 
     def parents(self, module: nn.Module) -> list[Any]:
         """Return the nearest enclosing units: several if trees share ``module``."""
-        if not (links := self._verified_links(module)) and not self._searched:
+        if not (links := self._verified_links(module)) and id(module) in self._unsearched:
             # A new unit may have been attached to a tree that was wrapped before it.
-            self._searched = True
+            self._unsearched.clear()
             self._link_regions(*(top for unit in self.all() for top in unit.modules))
             links = self._verified_links(module)
         return [self._units[id(link.top())] for link in links]
@@ -244,6 +247,18 @@ def owns_weights_of(unit: Unit, module: nn.Module) -> bool:
     inside = {id(inner) for inner in UNITS.plain(module)}
     infos = [info for info in unit.params.infos() if id(info.module) in inside]
     return bool(infos) and all(map(unit.params.still_owns, infos))
+
+
+def is_wrapper(module: nn.Module) -> bool:
+    """Return whether ``module`` is an FSDP1 wrapper."""
+    unit = UNITS.of(module)
+    return unit is not None and unit.module is not module and len(unit.modules) == 1
+
+
+def defines(module: nn.Module, name: str) -> bool:
+    """Return whether ``module`` has the method itself. An FSDP1 wrapper only forwards look-ups."""
+    method = module.__dict__.get(name) or getattr(type(module), name, None)
+    return callable(method) and not is_wrapper(module)
 
 
 def walk(top: nn.Module) -> list[nn.Module]:

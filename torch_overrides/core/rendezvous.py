@@ -21,7 +21,7 @@ import uuid
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-_LONGEST_SLEEP_SECONDS = 0.1
+_SHORTEST_SLEEP_SECONDS, _LONGEST_SLEEP_SECONDS = 0.0005, 0.1
 _DISAGREEMENT = 2**32
 """A rank whose note differs adds this to the counter too. The lower bits count the ranks."""
 _OPEN, _ALL_HERE, _COMPLETE, _FAILED = "open", "all here", "complete", "failed"
@@ -85,7 +85,7 @@ class Rendezvous:
                 else:
                     while_waiting(waited, attempt.missing)
                     # Polled, because a store's own wait logs errors when it times out.
-                    time.sleep(min(waited / 8, _LONGEST_SLEEP_SECONDS))
+                    time.sleep(min(_SHORTEST_SLEEP_SECONDS + waited / 2, _LONGEST_SLEEP_SECONDS))
         finally:
             attendance = self._conclude(attempt, token, has_note=note is not None)
         return attendance

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.utils import _apply_to_tensors, _to_kwargs
 
-# Torch's own accessors of ``tensor.data``. They bypass the ``data`` property of features/watch/.
+# Torch's own accessors of ``tensor.data``. They bypass the ``data`` property of features/kept/.
 get_data: Callable[[torch.Tensor], torch.Tensor] = torch.Tensor.data.__get__  # type: ignore[attr-defined]
 set_data: Callable[[torch.Tensor, torch.Tensor], None] = torch.Tensor.data.__set__  # type: ignore[attr-defined]
 is_alias_of: Callable[[torch.Tensor, torch.Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
@@ -20,6 +20,11 @@ is_alias_of: Callable[[torch.Tensor, torch.Tensor], bool] = torch._C._is_alias_o
 
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def in_autograd_grad() -> bool:
+    """Return whether a hook is running in ``torch.autograd.grad``, or ``backward(inputs=...)``."""
+    return not torch.autograd._is_checkpoint_valid()
 
 
 def in_fake_mode() -> bool:

@@ -28,8 +28,8 @@ from ..core.unit.gradients import LocalGradient, NotReduced
 from ..core.unit.params import DataParallel
 from ..core.unit.weights import weight_of
 from ..patching.patcher import Function, Patcher
+from .kept.optimizers import shard_behind
 from .requirements import require_for
-from .watch.optimizers import parameters_to_clip, reduce_unnoticed_gradients
 
 _ProcessGroups = tuple[dist.ProcessGroup, ...]
 
@@ -70,9 +70,6 @@ def clip_grad_norm_(
     data_parallels = data_parallel_around(model)
     if not data_parallels:
         return nn.utils.clip_grad_norm_(model.parameters(), max_norm, norm_type, error_if_nonfinite)
-    for unit, _ in UNITS.owners(model):
-        if unit.unsharded.watch is not None:
-            reduce_unnoticed_gradients(unit, "Clipping")
     return _clip(
         _local_gradients_of(model),
         data_parallels[0],
@@ -97,7 +94,11 @@ def _clip_by_the_true_norm(original: Function) -> Function:
     ) -> torch.Tensor:
         if UNITS and not is_compiling():
             params = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
-            params = parameters_to_clip(params)
+            # A gradient on an unsharded parameter may be one rank's own, as for a probe.
+            params = [
+                each if each.is_leaf and each.grad is not None else shard_behind(each)
+                for each in params
+            ]
             norm = _clip_parameters(params, float(max_norm), float(norm_type), error_if_nonfinite)
             if norm is not None:
                 return norm
@@ -211,8 +212,8 @@ def _clip(
         shards = list(local_gradients)
     except NotReduced:
         raise RuntimeError(
-            f"{name} has gradients that no_sync left unreduced. "
-            "Run a backward outside no_sync before clipping."
+            f"{name} has gradients that no_sync left unreduced, or that no backward hook of FSDP "
+            "has seen. Run a backward outside no_sync, through the model's output, before clipping."
         ) from None
     total = _total_norm(shards, norm_type, *data_parallel)
     if error_if_nonfinite and not total.isfinite():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import torch
@@ -13,8 +12,9 @@ from ..core.ranks import data_parallel_around, meeting_key_around, raise_togethe
 from ..core.registry import UNITS, unwrapped
 from ..core.tensors import full_tensor
 from ..core.unit import Unit
+from ..patching.activation import require_active
+from .calls import run_call
 from .requirements import require_for
-from .running import Caller, run_call
 
 
 def get_full_parameter(model: nn.Module, name: str) -> torch.Tensor:
@@ -24,7 +24,9 @@ def get_full_parameter(model: nn.Module, name: str) -> torch.Tensor:
     others are. ``name`` is as in the unwrapped model; an unknown one raises
     ``ValueError`` on all ranks.
     """
-    require_for(model, "get_full_parameter", "fsdp1_entry", "fsdp2_entry")
+    require_for(model, "get_full_parameter", "fsdp1_summon", "fsdp2_entry")
+    if UNITS.within(model) or UNITS.ancestors(model):
+        require_active("stale_weights", "get_full_parameter")  # it may leave a unit kept
     *steps, attribute = name.split(".")
     module: Any = model
     for step in steps:
@@ -55,11 +57,10 @@ def get_full_parameter(model: nn.Module, name: str) -> torch.Tensor:
         # still a DTensor, so make it a full tensor first.
         return full_tensor(getattr(module, attribute)).clone()
 
-    if owner.forward.is_running():
+    if owner.calls.can_run_directly():
         return clone_parameter([])
-    run_in_unit = functools.partial(owner.calls.run_inner, module)
     return run_call(
-        owner, run_in_unit, module, clone_parameter, [], Caller("get_full_parameter of {}", "calls")
+        owner, module, clone_parameter, [], f"get_full_parameter of {UNITS.path(module)}"
     )
 
 

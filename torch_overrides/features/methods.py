@@ -7,14 +7,13 @@ from typing import Any
 import torch.distributed.fsdp as torch_fsdp
 from torch import nn
 
-from ..core.registry import UNITS, walk
+from ..core.interception import ALWAYS_HANDLED, intercept
+from ..core.registry import UNITS, defines, is_wrapper, walk
 from ..core.unit.calls import Body
-from ..patching.activation import ACTIVATION, require_working
+from ..patching.activation import ACTIVATION, require_active
 from ..patching.patcher import Function, Patcher
-from .generate import run_generate
-from .interception import defines, intercept, is_wrapper, stop_intercepting
+from .calls import announce_output, meeting_if_needed, prepare_for_call
 from .requirements import require_for
-from .running import Caller, run_call
 
 
 def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
@@ -23,7 +22,7 @@ def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
     Works on FSDP1 and FSDP2, for inference and training. Every rank must then
     call the method together. Does nothing if ``module`` is not sharded.
     """
-    require_working("forward_methods", "register_fsdp_forward_method")
+    require_active("forward_methods", "register_fsdp_forward_method")
     require_for(module, "register_fsdp_forward_method", "fsdp1_entry", "fsdp2_entry")
     _register(module, method_name)
 
@@ -58,7 +57,7 @@ def _register(module: nn.Module, name: str) -> bool:
     """
     wrapping = (unit for unit in UNITS.parents(module) if unit.module is module)
     unit = UNITS.of(module) or next(wrapping, None)
-    if unit is None or not ACTIVATION.is_working(unit.calls.entry_override):
+    if unit is None or not ACTIVATION.is_active(unit.calls.entry_override):
         return False
     defining_module = (
         module if unit.calls.torch_registers_methods else _module_defining(module, name)
@@ -66,7 +65,6 @@ def _register(module: nn.Module, name: str) -> bool:
     if defining_module is None or not callable(getattr(module, name, None)):
         raise ValueError(f"{type(module).__name__} does not have a method {name}")
     if name != "forward" or not is_wrapper(module):
-        stop_intercepting(defining_module, name, run_generate)
         intercept(defining_module, name, run_registered)
     return True
 
@@ -84,8 +82,13 @@ def run_registered(module: nn.Module, body: Body, tensors: list[Any]) -> Any:
     unit = UNITS.around(module)
     if unit is None or not (unit.module is module or module in UNITS or UNITS.owners(module)):
         return body(tensors)
-    # Where stock torch all-gathers for the method too, the ranks need no meeting.
-    caller = (
-        None if unit.calls.torch_registers_methods else Caller("A method of {}", "forward_methods")
-    )
-    return run_call(unit, unit.calls.run_as_forward, module, body, tensors, caller)
+    if unit.full_params.are_summoned_as_plain:
+        return body(tensors)
+    if unit.calls.torch_registers_methods:  # stock torch all-gathers too, so there is no meeting
+        return announce_output(unit, unit.calls.run_as_forward(body, tensors))
+    prepare_for_call(unit)
+    with meeting_if_needed(unit, module, f"A method of {UNITS.path(module)}", "forward_methods"):
+        return announce_output(unit, unit.calls.run_as_forward(body, tensors))
+
+
+ALWAYS_HANDLED.append(run_registered)

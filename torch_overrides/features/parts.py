@@ -35,7 +35,7 @@ def set_part_state_dict(model: nn.Module, name: str, state: Mapping[str, Any]) -
     Every rank must call this. FSDP2 also takes full tensors. An unknown name, or
     a wrong key or shape on any rank, raises ``ValueError`` on all and changes nothing.
     """
-    require_for(model, "set_part_state_dict", "fsdp1_part_state", "fsdp2_structure")
+    require_for(model, "set_part_state_dict", "fsdp1_part_state", "fsdp2_whole_checkpoints")
     part, data_parallel = _find_part(model, name, "set_part_state_dict")
     with _saving_on_every_rank(part, full_on_each=True):
         current = part.state_dict()
@@ -43,8 +43,7 @@ def set_part_state_dict(model: nn.Module, name: str, state: Mapping[str, Any]) -
         raise_together(
             problem and f"Cannot load {name!r} of {_describe(model)}: {problem}", data_parallel
         )
-        for key in current:  # this dict is reused because it carries the modules' versions
-            current[key] = _distribute_like(state[key], current[key])
+        current.update(state)  # this dict is reused because it carries the modules' versions
         part.load_state_dict(current)
 
 
@@ -117,13 +116,3 @@ def _kind(tensor: torch.Tensor) -> str:
     if is_sharded_tensor(tensor):
         return "ShardedTensor"
     return "DTensor" if is_dtensor(tensor) else "Tensor"
-
-
-def _distribute_like(value: Any, current: Any) -> Any:
-    """Shard a full tensor as ``current`` is, if that is a DTensor. Return other values as given."""
-    if not is_dtensor(current) or is_dtensor(value):
-        return value
-    mesh = current.device_mesh
-    full = value.detach().to(mesh.device_type)
-    replicated = type(current).from_local(full, mesh, run_check=False)
-    return replicated.redistribute(mesh, current.placements)

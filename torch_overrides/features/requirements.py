@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from torch import nn
 
-from ..core.registry import UNITS, walk
-from ..patching.activation import ACTIVATION, require_working, status
+from ..core.registry import UNITS
+from ..patching.activation import ACTIVATION, require_active, status
 
 _API_CLASS_NAMES = ("FullyShardedDataParallel", "FSDPModule")
 
@@ -15,15 +15,21 @@ def require_for(model: nn.Module, caller: str, fsdp1: str, fsdp2: str) -> None:
 
     ``fsdp1`` and ``fsdp2`` name the override that it needs on each API.
     """
-    if ACTIVATION.is_working(fsdp1) and ACTIVATION.is_working(fsdp2):
+    if not isinstance(model, nn.Module):
         return
-    modules = walk(model) if isinstance(model, nn.Module) else []
-    modules += [unit.modules[0] for unit in UNITS.ancestors(*modules[:1])]
-    # Tell the API by class, since the registry has no units of an API whose overrides are off.
-    classes = {base.__name__ for module in modules for base in type(module).__mro__}
-    needed = [name for name, cls in zip((fsdp1, fsdp2), _API_CLASS_NAMES) if cls in classes]
-    is_managed = any("_is_fsdp_managed_module" in vars(module) for module in modules)
-    if not needed and (is_managed or not ACTIVATION.is_working(fsdp2)):
-        needed = [name for name in (fsdp1, fsdp2) if status()[name].state != "absent"]
-    for name in needed:
-        require_working(name, caller)
+    units = [*UNITS.within(model), *UNITS.ancestors(model)]
+    needed = {fsdp2 if unit.params.are_dtensors else fsdp1 for unit in units}
+    # Tell the API by class, since the registry has no units that were made with the overrides off.
+    unknown = [module for module in UNITS.plain(model) if module not in UNITS]
+    classes = {base.__name__ for module in unknown for base in type(module).__mro__}
+    missed = [name for name, cls in zip((fsdp1, fsdp2), _API_CLASS_NAMES) if cls in classes]
+    is_missed = missed or (not units and vars(model).get("_is_fsdp_managed_module"))
+    if not units and not missed and (is_missed or not ACTIVATION.is_active(fsdp2)):
+        needed = {name for name in (fsdp1, fsdp2) if status()[name].state != "absent"}
+    for name in sorted({*needed, *missed}):
+        require_active(name, caller)
+    if is_missed:
+        raise RuntimeError(
+            f"torch_overrides.{caller} cannot take this {type(model).__name__}, which was sharded "
+            "while the overrides were off. Import torch_overrides before sharding it."
+        )

@@ -54,9 +54,9 @@ def _spare_the_backups(original: Function) -> Function:
         **kwargs: Any,
     ) -> None:
         weight = weight_of(self.flat_param._params[tensor_index])  # type: ignore[index]
-        if weight:
-            for alias in [ref() for ref in weight.data_aliases]:
-                if alias is not None and shares_memory(alias, dst_tensor):
+        if weight and weight.data_aliases:
+            for alias in list(weight.data_aliases.values()):
+                if shares_memory(alias, dst_tensor):
                     set_data(alias, alias.clone())
         original(self, src_tensor, dst_tensor, tensor_index, *args, **kwargs)
 
@@ -64,11 +64,10 @@ def _spare_the_backups(original: Function) -> Function:
 
 
 @contextlib.contextmanager
-def keeping_assignments(unit: Any, even_if_converted: bool = False) -> Iterator[None]:
+def keeping_assignments(unit: Any) -> Iterator[None]:
     """Within a summon, write each ``p.data = new`` into the view that torch will write back.
 
-    A weight that is cast or moved in a summon is usually meant for export only, so it is skipped
-    unless ``even_if_converted`` is set.
+    A weight that is cast or moved in a summon is usually meant for export only, so it is skipped.
     """
     params = [getattr(info.module, info.name, None) for info in unit.params.infos()]
     views = [
@@ -80,6 +79,5 @@ def keeping_assignments(unit: Any, even_if_converted: bool = False) -> Iterator[
     # If a forward with gradients ran in the summon, it has resharded the unit.
     if views and unit.fsdp._handle._training_state is HandleTrainingState.SUMMON_FULL_PARAMS:
         for param, view in views:
-            is_converted = (param.dtype, param.device) != (view.dtype, view.device)
-            if _is_other_memory_alike(param, view) or (even_if_converted and is_converted):
+            if _is_other_memory_alike(param, view):
                 view.copy_(get_data(param))

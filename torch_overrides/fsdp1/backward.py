@@ -15,8 +15,8 @@ from torch.distributed.fsdp import _runtime_utils
 from torch.distributed.fsdp._common_utils import HandleTrainingState
 from torch.distributed.fsdp._flat_param import FlatParamHandle
 
-from ..core.backward import GRAD_CALL
 from ..core.passes import pause_watching
+from ..core.tensors import in_autograd_grad
 from ..core.unit.tree import Tree
 from ..patching.activation import ACTIVATION
 from ..patching.patcher import Function, Patcher, require
@@ -24,7 +24,6 @@ from .finalisation import finalise
 from .handles import HOOK_STATE, handles_of
 from .root import adopting_inner_units
 from .unit import UNIT, Fsdp1Unit, unit_of
-from .unit.inner_call import ONE_RANKS_CALL
 
 
 def install(patcher: Patcher) -> None:
@@ -49,12 +48,6 @@ def install(patcher: Patcher) -> None:
             "_ran_pre_backward_hook",
             "_needs_pre_backward_unshard",
         ],
-    )
-    patcher.wrap(
-        _runtime_utils,
-        "_register_pre_backward_hooks",
-        _hook_an_inner_calls_outputs,
-        takes=["state", "module", "outputs", "handle"],
     )
     patcher.wrap(
         _runtime_utils,
@@ -97,22 +90,6 @@ def _share_one_tree(original: Function) -> Function:
     return _share_state_and_init_handle_attrs
 
 
-def _hook_an_inner_calls_outputs(original: Function) -> Function:
-    """A hook that the other ranks may lack must not be taken for a sign that they have come."""
-
-    def _register_pre_backward_hooks(
-        state: FSDP, module: nn.Module, outputs: Any, handle: FlatParamHandle | None
-    ) -> Any:
-        unit = state.__dict__.get(UNIT)
-        if unit is None or (call := unit.calls.inner_call) is None:
-            return original(state, module, outputs, handle)
-        module = ONE_RANKS_CALL if call.may_be_alone else module
-        original(state, module, call.computed_among(outputs), handle)
-        return outputs
-
-    return _register_pre_backward_hooks
-
-
 def _join_the_backward(original: Function) -> Function:
     """A stock backward that misses the root is never finalised, and its gradients are lost."""
 
@@ -122,13 +99,6 @@ def _join_the_backward(original: Function) -> Function:
         unit = state.__dict__.get(UNIT)
         if unit is None:
             return original(state, module, handle, grad, *args)
-        if GRAD_CALL.reached is not None:
-            GRAD_CALL.reached[unit] = None
-            if handle and module is ONE_RANKS_CALL and unit.backward.has_weights():
-                _remove_hook_that_would_raise(unit, handle)
-                return None  # joining would reshard the unit in the end, on this rank only
-        elif module is not ONE_RANKS_CALL and grad is not None:  # our own calls pass no gradient
-            unit.calls.cancel_meeting()
         if unit not in unit.tree.in_backward:
             _join(unit)
         if state._is_root:
@@ -153,17 +123,23 @@ def _join_the_backward(original: Function) -> Function:
 def _remove_hook_that_would_raise(unit: Fsdp1Unit, handle: FlatParamHandle) -> None:
     """In ``torch.autograd.grad``, remove a frozen unit's hook if it is on a leaf."""
     is_frozen = not handle.flat_param.requires_grad
-    if GRAD_CALL.reached is not None and is_frozen and unit.backward.has_hook_on_a_leaf:
+    if is_frozen and unit.backward.has_hook_on_a_leaf and in_autograd_grad():
         unit.backward.remove_post_backward_hook()
 
 
 def _join(entry: Fsdp1Unit) -> None:
     """Add ``entry`` and its subtree to the units that the running backward will finalise."""
     tree = entry.tree
-    if tree.running_pass is not None and (torch.is_grad_enabled() or GRAD_CALL.reached is not None):
-        return  # a gradient inside a forward: the outer backward still needs the weights
+    creates_graph = torch.is_grad_enabled()
+    if tree.running_pass is not None and (creates_graph or in_autograd_grad()):
+        # A gradient inside a forward: the outer backward still needs the weights.
+        if not entry.forward.is_running():
+            finish = functools.partial(entry.backward.return_to_forward, creates_graph)
+            Variable._execution_engine.queue_callback(finish)
+        return
     if not tree.in_backward:
-        Variable._execution_engine.queue_callback(functools.partial(finalise, tree))
+        finish = functools.partial(finalise, tree, in_autograd_grad(), creates_graph)
+        Variable._execution_engine.queue_callback(finish)
     new = [unit for unit in entry.subtree() if unit not in tree.in_backward]
     pause_watching(new)
     tree.in_backward.update(dict.fromkeys(new))

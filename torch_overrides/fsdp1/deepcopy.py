@@ -44,7 +44,7 @@ class Fsdp1Copy(UnitCopy):
         *("_default_stream", "_unshard_stream", "_pre_unshard_stream"),
         *("_post_backward_stream", "_all_reduce_stream"),
         # These exist only on a torch with the patch series.
-        *("_parent_ref", "_late_root_ref", "_late_root", "_saved_prefix"),
+        *("_late_root", "_saved_prefix"),
     )
 
     def __init__(self, unit: Fsdp1Unit, memo: Memo) -> None:
@@ -96,7 +96,9 @@ class Fsdp1Copy(UnitCopy):
         return unit
 
     def _fill(self, old: FlatParamHandle, new: FlatParamHandle) -> None:
-        new.__dict__.update(copy.deepcopy({**vars(old), **_NEW_HANDLE}, self._memo))
+        attributes = {**vars(old), **_NEW_HANDLE}
+        attributes.pop("_free_unsharded_flat_param", None)  # a kept unit has its own
+        new.__dict__.update(copy.deepcopy(attributes, self._memo))
         flat_param = new.flat_param
         metadata = {
             name: value

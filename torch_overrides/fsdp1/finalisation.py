@@ -9,7 +9,6 @@ from torch.distributed.fsdp import _runtime_utils
 from torch.distributed.fsdp._common_utils import HandleTrainingState, TrainingState
 from torch.distributed.fsdp._flat_param import FlatParameter, FlatParamHandle
 
-from ..core.backward import GRAD_CALL
 from ..core.passes import resume_watching
 from ..core.unit.tree import Tree
 from .unit import Fsdp1Unit
@@ -17,17 +16,21 @@ from .unit import Fsdp1Unit
 _PRE, _POST = HandleTrainingState.BACKWARD_PRE, HandleTrainingState.BACKWARD_POST
 
 
-def finalise(tree: Tree[Fsdp1Unit]) -> None:
+def finalise(tree: Tree[Fsdp1Unit], is_autograd_grad: bool, creates_graph: bool) -> None:
     acting_root = _choose_acting_root(list(tree.in_backward))
     finished = _forget_post_forward_order(acting_root)
     if acting_root.fsdp._sync_gradients:
         _reduce_what_no_sync_left(tree)
     reached = list(tree.in_backward)
-    _reduce_and_note_gradients(tree, reached)
+    _reduce_and_note_gradients(tree, reached, is_autograd_grad)
     _run_torchs_final_callback(acting_root, reached)
     tree.in_backward = {}
     _put_other_entries_back_to_wait(tree, reached)
     _reshard_unused_prefetches(tree, finished)
+    if creates_graph:  # a backward through that graph leads into the units, past their outputs
+        for unit in reached:
+            if unit.fsdp._handle is not None:
+                unit.backward.join_on_gradient()
     resume_watching(reached)
 
 
@@ -59,7 +62,9 @@ def _reduce_what_no_sync_left(tree: Tree[Fsdp1Unit]) -> None:
                 _reduce_now(unit)
 
 
-def _reduce_and_note_gradients(tree: Tree[Fsdp1Unit], reached: list[Fsdp1Unit]) -> None:
+def _reduce_and_note_gradients(
+    tree: Tree[Fsdp1Unit], reached: list[Fsdp1Unit], is_autograd_grad: bool
+) -> None:
     # In the order of a usual backward. A rank that has repeated a forward alone reduces some units
     # here that the other ranks have reduced from their hooks.
     for unit in sorted(reached, key=_place_in_forward)[::-1]:
@@ -68,14 +73,14 @@ def _reduce_and_note_gradients(tree: Tree[Fsdp1Unit], reached: list[Fsdp1Unit]) 
             unit.forward.entry_dtypes.clear()
         if (handle := unit.fsdp._handle) is None:
             continue
+        if not is_autograd_grad:
+            unit.backward.may_be_alone = False
         handle._needs_pre_forward_unshard = False  # set by a root that was recomputed
         # Casting or moving a parameter replaces its AccumulateGrad, and only the first has a hook.
         may_lack_hook = handle._uses_param_mixed_precision or handle._offload_params
-        is_due = may_lack_hook or unit.backward.reduces_at_the_end
         # torch.autograd.grad adds to no gradient, so it leaves nothing to reduce.
-        if handle._training_state is _PRE and is_due and GRAD_CALL.reached is None:
+        if handle._training_state is _PRE and may_lack_hook and not is_autograd_grad:
             _reduce_now(unit)
-        unit.backward.reduces_at_the_end = False
         if handle._training_state is _POST and not unit.fsdp._sync_gradients:
             tree.unsynced[unit] = None
 

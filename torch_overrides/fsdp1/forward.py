@@ -10,8 +10,8 @@ from torch.distributed.fsdp import _runtime_utils
 from torch.distributed.fsdp._common_utils import HandleTrainingState, TrainingState
 from torch.distributed.fsdp._flat_param import FlatParamHandle
 
-from ..core.backward import GRAD_CALL, hook_hidden_outputs, next_node_number
-from ..core.casting import CastOnRefusal
+from ..core.backward import hook_hidden_outputs, next_node_number
+from ..core.casting import casting_where_refused
 from ..core.passes import ForwardPass
 from ..core.streams import order_streams
 from ..core.tensors import in_backward, passing_on_writes, tensors_in
@@ -53,23 +53,20 @@ def _enter_anywhere(original: Function) -> Function:
     """Only a stock root casts its inputs and waits for the optimizer, so a part does neither."""
 
     def forward(self: FSDP, /, *args: Any, **kwargs: Any) -> Any:
-        unit, handle = self.__dict__[UNIT], self._handle
+        if (unit := self.__dict__.get(UNIT)) is None:
+            return original(self, *args, **kwargs)
+        handle = self._handle
         is_summoned = self.training_state is TrainingState.SUMMON_FULL_PARAMS or (
             handle is not None and handle._training_state is HandleTrainingState.SUMMON_FULL_PARAMS
         )
-        try:
-            if is_summoned:
-                output = forward_in_a_summon(self, lambda: _run(original, unit, args, kwargs))
-            elif unit.tree.running_pass is not None:  # the usual case, for all but the entry unit
-                output = original(self, *args, **kwargs)
-            else:
-                output = _run(original, unit, args, kwargs)
-        finally:
-            received, unit.forward.received = unit.forward.received, None
+        if is_summoned:
+            output = forward_in_a_summon(self, lambda: _run(original, unit, args, kwargs))
+        elif unit.tree.running_pass is not None:  # the usual case, for all but the entry unit
+            output = original(self, *args, **kwargs)
+        else:
+            output = _run(original, unit, args, kwargs)
         if type(output) is not torch.Tensor or output._base is not None:
             hook_hidden_outputs(unit, output)
-        if received is not None:
-            unit.forward.check_arguments(unit, (args, kwargs), received, output)
         return output
 
     return forward
@@ -92,7 +89,7 @@ def _enter(original: Function, unit: Fsdp1Unit, args: Any, kwargs: Any) -> Any:
         tree.warn_of_failed_backward()
     if not unit.calls.runs_inner_module:
         for inner in units:
-            inner.calls.cancel_meeting()
+            inner.backward.may_be_alone = False  # stock torch would reduce in this backward too
     if not unit.forward.has_been_entry and not unit.calls.runs_inner_module:
         unit.forward.has_been_entry = True
         if unit.nesting.has_always_been_root:
@@ -118,10 +115,13 @@ def _enter(original: Function, unit: Fsdp1Unit, args: Any, kwargs: Any) -> Any:
         forward.begin()
         given = args, kwargs
         if not fsdp._is_root:
-            unit.forward.note_entry_dtypes((args, kwargs))
-            args, kwargs = unit.forward.prepare_as_root(args, kwargs)
-            if unit.forward.containers_to_leave_alone([*args, *kwargs.values()]):
-                forward.cleanup.enter_context(CastOnRefusal(fsdp.mixed_precision.param_dtype))
+            # On stock torch a part casts its inputs only while it is a root, until it is adopted.
+            casts = not unit.nesting.is_adopted
+            if casts:
+                unit.forward.note_entry_dtypes((args, kwargs))
+            args, kwargs = unit.forward.prepare_as_root(args, kwargs, casts)
+            if not casts:
+                forward.cleanup.enter_context(casting_where_refused(unit, fsdp, (args, kwargs)))
         with passing_on_writes(given, (args, kwargs)):
             return original(fsdp, *args, **kwargs)
     except BaseException:
@@ -154,8 +154,10 @@ def _recompute(original: Function, unit: Fsdp1Unit, args: Any, kwargs: Any) -> A
     dtypes = unit.forward.entry_dtypes | unit.forward.entry_dtypes_after_backward
     if dtypes and tuple(tensor.dtype for tensor in tensors_in((args, kwargs))) in dtypes:
         # Act as a root over no units, whose gradients and prefetches belong to this backward.
-        args, kwargs = unit.forward.prepare_as_root(args, kwargs, over=[])
+        args, kwargs = unit.forward.prepare_as_root(args, kwargs, casts=True, over=[])
     forward = ForwardPass(unit, is_recomputed=True)
+    if unit.tree.has_cast_where_refused:
+        forward.cleanup.enter_context(casting_where_refused(unit, unit.fsdp, (args, kwargs)))
     if unit.fsdp._is_root:
         in_use = HandleTrainingState.BACKWARD_PRE
         others = [
@@ -166,10 +168,9 @@ def _recompute(original: Function, unit: Fsdp1Unit, args: Any, kwargs: Any) -> A
     try:
         return original(unit.fsdp, *args, **kwargs)
     finally:
-        # Checkpointing stops the forward early. If torch.autograd.grad has left the unit out of
-        # its backward, as it does for one rank's call, nothing else would make the unit idle.
-        is_left_out = GRAD_CALL.reached is not None and unit not in unit.tree.in_backward
-        if is_left_out and not unit.is_idle():
+        # Checkpointing stops the forward early. If no hook has had the unit join the backward, as
+        # for an inner call, nothing else would make it idle.
+        if unit not in unit.tree.in_backward and unit.forward.is_running():
             unit.make_idle(free=False)
         forward.end(backward_follows=False)
 
@@ -191,7 +192,7 @@ def _keep_outermost_unit_unsharded(original: Function) -> Function:
         if unit is not None and unit.forward.stays_unsharded and not in_backward():
             stays_unsharded = True
         if unit is not None and unit.forward.interrupted:
-            if unit.forward.interrupted == "forward" and unit.calls.running:
+            if unit.forward.interrupted == "forward" and unit.calls.inner_call is not None:
                 stays_unsharded = True  # one rank may be looking for the cause alone
             else:
                 unit.forward.interrupted = None
@@ -221,8 +222,6 @@ def _note_the_start(original: Function) -> Function:
         unit.backward.first_node, forward = next_node_number(), unit.tree.running_pass
         if forward is not None and forward.entry is unit and handle and not forward.is_recomputed:
             backward.expect_backward_inside_forward(unit)
-        if unit.forward.checks_left[torch.is_grad_enabled()] and not in_backward():
-            unit.forward.received = inputs
         return inputs
 
     return _pre_forward
@@ -266,7 +265,7 @@ def _finish_interrupted(units: list[Fsdp1Unit], may_be_repeated_alone: bool) -> 
             # Backward prefetching follows the order of finished forwards, which must be the same
             # after the repeat as on the other ranks.
             unit.forward.forget_finished(finished)
-            unit.forward.interrupted = "inner call" if unit.calls.running else "forward"
+            unit.forward.interrupted = "forward" if unit.calls.inner_call is None else "inner call"
 
 
 def _reshard_but_keep(state: FSDP, handle: FlatParamHandle | None) -> None:

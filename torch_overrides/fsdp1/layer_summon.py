@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 from torch.distributed.fsdp import _unshard_param_utils
 
-from ..core.passes import WATCHERS
+from ..core.passes import refresh
 from ..core.registry import UNITS
 from ..core.tracing import recorded
 from ..patching.patcher import Function, Patcher
@@ -32,8 +32,7 @@ def _summon_the_owners(original: Function) -> Function:
         module: nn.Module, recurse: bool, *args: Any, **kwargs: Any
     ) -> Iterator[None]:
         if recurse:
-            for watcher in WATCHERS:
-                watcher.refresh(list(units_in(module)), "summon_full_params of {}")
+            refresh(units_in(module), "summon_full_params of {}")
         with contextlib.ExitStack() as stack:
             for owner, infos in recover_owners_outside(module):
                 if recurse or any(info.module is module for info in infos):

@@ -18,9 +18,9 @@ from torch.distributed.fsdp._flat_param import FlatParamHandle
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..core.compile import is_compiling, traced
-from ..core.passes import WATCHERS
+from ..core.passes import refresh
 from ..core.registry import UNITS
-from ..core.tensors import full_tensor, get_data, is_dtensor, is_sharded_tensor, shares_memory
+from ..core.tensors import full_tensor, is_dtensor, is_sharded_tensor, shares_memory
 from ..core.tracing import recorded
 from ..core.unit.full_params import SavedValue
 from ..core.unit.params import ParamInfo
@@ -117,13 +117,12 @@ def _apply_to_full_weights(original: Function) -> Function:
 def outer_weights_unsharded(part: nn.Module, writeback: bool, warn: bool = True) -> Iterator[Owned]:
     """Summon the enclosing units that own weights of ``part``, and yield those summoned."""
     owned = _meet_to_summon_owners(part, warn)
-    if WATCHERS and (units := [*units_in(part), *(owner for owner, _ in owned)]):
+    if units := [*units_in(part), *(owner for owner, _ in owned)]:
         is_local = any(
             unit.fsdp._state_dict_type is StateDictType.LOCAL_STATE_DICT for unit in units
         )
         if not is_local:
-            for watcher in WATCHERS:
-                watcher.refresh(list(units), "state_dict, load_state_dict or apply of {}")
+            refresh(units, "state_dict, load_state_dict or apply of {}")
     was_running, _call.running = _call.running, True
     try:
         with contextlib.ExitStack() as stack:
@@ -226,7 +225,8 @@ def _announce_saved_values(
                 is_full = not (on_one_rank or is_dtensor(value))
                 first = first_values.setdefault(id(source), value)
                 if is_full and first is not value:  # a tied weight's keys share their memory
-                    value = state[key] = get_data(first)
+                    state[key] = first
+                    continue
                 unit.full_params.on_state_dict(SavedValue(key, value, source, is_full))  # type: ignore[misc]
 
 

@@ -12,10 +12,10 @@ from torch.distributed.fsdp import _runtime_utils, _traversal_utils, _unshard_pa
 from torch.distributed.fsdp._common_utils import TrainingState
 from torch.distributed.fsdp._flat_param import FlatParamHandle
 
+from ..core.passes import refuse_to_adopt_kept
 from ..core.registry import UNITS
 from ..core.tensors import in_backward
 from ..core.tracing import recording_adoption
-from ..core.unit.tree import Tree
 from ..patching.patcher import Function, Patcher, require
 from . import root_only_calls, series
 from .handles import forget_order, handles_of, storage_is_current
@@ -50,8 +50,6 @@ def install(patcher: Patcher) -> None:
         patcher.wrap(_unshard_param_utils, "_get_fsdp_root_states_with_modules", _summon_parts_too)
     root_only_calls.install(patcher)
     series.install(patcher)
-    for unit in UNITS.all(Fsdp1Unit):
-        _take_over(unit)
     patcher.on_revert(_hand_back)
     patcher.on_revert(UNITS.subscribe(_demote_children, Fsdp1Unit))
 
@@ -89,6 +87,11 @@ def adopting_inner_units(top: Fsdp1Unit, units: list[Fsdp1Unit]) -> Iterator[Non
     wrapper of ``_lazy_init``, because other libraries hold a reference to the original function.
     """
     fsdp, handles = top.fsdp, handles_of(units)
+    try:
+        refuse_to_adopt_kept(units)
+    except RuntimeError:
+        top.nesting.set_is_root(is_initialised=False)
+        raise
     # The execution order's init() appends to its handles, so a second call needs a new one.
     if len(fsdp._exec_order_data.all_handles) != len(handles):
         _renew_exec_order(fsdp)
@@ -180,21 +183,6 @@ def _renew_exec_order(fsdp: FSDP) -> None:
 def _mark_uninitialised(top: Fsdp1Unit) -> None:
     for unit in filter(None, map(unit_of, _traversal_utils._get_fsdp_states(top.fsdp))):
         unit.nesting.set_is_root(is_initialised=False)
-
-
-def _take_over(unit: Fsdp1Unit) -> None:
-    """Record a tree that stock torch initialised, perhaps only halfway, before we applied."""
-    if not unit.fsdp._is_root:
-        return
-    states, order = unit.fsdp.__dict__.get("_all_fsdp_states"), unit.fsdp._exec_order_data
-    if states is None or any(state._exec_order_data is not order for state in states):
-        unit.nesting.set_is_root(is_initialised=False)
-        return
-    units = list(map(unit_of, states))
-    Tree.adopting(units)
-    for inner in units[1:]:
-        inner.nesting.mark_initialised(is_nested=True, is_adopted=True)
-    unit.forward.has_been_entry = bool(order.handles_pre_forward_order)
 
 
 def _hand_back() -> None:

@@ -45,6 +45,8 @@ def _is_claimed(unit: Fsdp1Unit, claims: Claim) -> bool:
 def _acting_as_root_unless_claimed(
     fsdp: FSDP, claims: Claim
 ) -> contextlib.AbstractContextManager[None]:
+    if unit_of(fsdp) is None:
+        return contextlib.nullcontext()
     _runtime_utils._lazy_init(fsdp, fsdp)
     if not fsdp._is_root and _is_claimed(unit_of(fsdp), claims):
         _let_go_of_dropped_ancestors(unit_of(fsdp))
@@ -114,7 +116,8 @@ def _remember_the_answer(original: Function) -> Function:
 
     def check_is_root(self: FSDP) -> bool:
         is_root, unit = original(self), unit_of(self)
-        unit.nesting.was_named_root |= is_root and not unit.nesting.is_nested
+        if unit is not None:
+            unit.nesting.was_named_root |= is_root and not unit.nesting.is_nested
         return is_root
 
     return check_is_root

@@ -19,9 +19,6 @@ from ..core.unit.nesting import StandIn, StandInModule
 
 
 class _Root(FSDP):
-    # A torch with the patch series reads this attribute before it refuses a root-only call.
-    _ran_forward = property(lambda self: False, lambda self, value: None)
-
     def named_buffers(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, torch.Tensor]]:
         return iter(())  # a real root would move and cast the buffers outside the units
 
@@ -42,10 +39,6 @@ class Fsdp1StandIn(StandIn):
         self.unit = cast("Unit", UNITS.of(self._fsdp))
         self.unit.nesting.is_stand_in, self.unit.module.model = True, model
         UNITS.add(self.unit)
-        # A torch with the patches of 0.1 keeps its own links to nested units. It made them before
-        # the stand-in's module had ``model``, so they must be made again.
-        if link_nested_states := getattr(_runtime_utils, "_link_nested_states", None):
-            link_nested_states(self._fsdp, self._fsdp)
 
     def run(self, forward: Callable[[], Any]) -> Any:
         outputs = []
@@ -65,7 +58,7 @@ class Fsdp1StandIn(StandIn):
         self.initialise()
         unit: Any = UNITS.of(module)
         if module._use_full_prec_in_eval:  # the buffers change dtype with the mode as well
-            args, kwargs = unit.forward.prepare_as_root(args, kwargs)
+            args, kwargs = unit.forward.prepare_as_root(args, kwargs, casts=True)
             return tuple(args), kwargs
         # The model's forward may just have written the unit's weights.
         order_streams(

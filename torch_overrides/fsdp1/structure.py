@@ -14,8 +14,6 @@ from torch.distributed.fsdp._common_utils import TrainingState, _set_fsdp_flatte
 from torch.distributed.fsdp._flat_param import FlatParamHandle
 
 from ..core import originals
-from ..core.compile import keep_wrappers_out_of_graphs
-from ..core.instances import existing_instances
 from ..core.meeting import number_unit
 from ..core.passes import is_between_passes, pause_watching, resume_watching
 from ..core.registry import UNITS
@@ -46,20 +44,14 @@ def install(patcher: Patcher) -> None:
     )
     unshard.install(patcher)
     patcher.on_revert(_forget_units)
-    _add(*(fsdp for fsdp in existing_instances(FSDP) if "_state_dict_type" in vars(fsdp)))
-
-
-def _add(*instances: FSDP) -> None:
-    for fsdp in instances:
-        keep_wrappers_out_of_graphs()
-        buffers = (buffer for module in fsdp._ignored_modules for buffer in module.buffers())
-        UNITS.ignored[fsdp] = [*fsdp._ignored_params, *buffers]
-    UNITS.add(*map(Fsdp1Unit, instances))
 
 
 def _forget_units() -> None:
     for unit in UNITS.all(Fsdp1Unit):
         UNITS.remove(unit)
+        unit.backward.stop_joining()
+        for handle in handles_of([unit]):
+            handle.__dict__.pop("_free_unsharded_flat_param", None)
         del unit.fsdp.__dict__[UNIT]
 
 
@@ -69,7 +61,11 @@ def _record_unit(original: Function) -> Function:
     def __init__(self: FSDP, module: nn.Module, *args: Any, **kwargs: Any) -> None:
         _mark_views_as_flattened(module)
         original(self, module, *args, **kwargs)
-        _add(self)
+        if any(isinstance(inner, FSDP) for inner in UNITS.plain(self)[1:]):
+            return  # some of it was sharded while the overrides were off, so it runs as on stock
+        buffers = (buffer for ignored in self._ignored_modules for buffer in ignored.buffers())
+        UNITS.ignored[self] = [*self._ignored_params, *buffers]
+        UNITS.add(Fsdp1Unit(self))
         self.__dict__[UNIT].number = number_unit(self.module, self.process_group)
 
     return __init__
@@ -132,8 +128,7 @@ def _announce_summon(original: Function) -> Function:
                 if is_between_passes(unit):
                     stack.callback(resume_watching, [unit])
                 pause_watching([unit], refresh_for="a summon of {}")
-                if unit.unsharded.watch is not None:
-                    unit.unsharded.watch.end()  # torch itself writes back edits made in a summon
+                unit.unsharded.before_reshard()  # torch itself writes back edits made in a summon
                 stack.enter_context(
                     temporarily(unit.unsharded, why="it is summoned", user_asked_for_them=True)
                 )

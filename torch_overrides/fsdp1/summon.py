@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,25 +11,11 @@ from torch.distributed.fsdp import _runtime_utils
 from torch.distributed.fsdp._common_utils import HandleTrainingState
 
 from ..patching.activation import ACTIVATION
-from ..patching.patcher import Function, Patcher, temporarily
-from .unit import unit_of
+from ..patching.patcher import Patcher, temporarily
 
 
 def install(patcher: Patcher) -> None:
-    # With fsdp1_entry active, the wrapper in forward.py calls ``forward_in_a_summon`` itself.
-    if not ACTIVATION.is_active("fsdp1_entry"):
-        patcher.wrap(FSDP, "forward", _stay_summoned)
-
-
-def _stay_summoned(original: Function) -> Function:
-    """For a torch with the patches of 0.1, whose ``forward`` we do not wrap otherwise."""
-
-    def forward(self: FSDP, /, *args: Any, **kwargs: Any) -> Any:
-        call = functools.partial(original, self, *args, **kwargs)
-        is_summoned = unit_of(self).full_params.are_summoned()
-        return forward_in_a_summon(self, call) if is_summoned else call()
-
-    return forward
+    """There is nothing to replace: the wrapper in forward.py asks whether this is active."""
 
 
 def forward_in_a_summon(fsdp: FSDP, forward: Callable[[], Any]) -> Any:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import weakref
+
 import torch
 from torch.distributed.fsdp._common_utils import HandleTrainingState
 from torch.distributed.fsdp._flat_param import FlatParamHandle
 
-from ..core.tensors import get_data, set_data, version_of
+from ..core.tensors import get_data, shares_memory
 from ..core.unit import Unit
 from ..core.unit.weights import ShardedWeight
 from .handles import is_unsharded
@@ -18,8 +20,8 @@ class Fsdp1Weight(ShardedWeight):
         super().__init__(unit)
         self._handle, self._flat_param = handle, handle.flat_param
         self._position, self._offset = position, offset
-        self._first_version = version_of(self._flat_param)
-        self.shards_can_look_full = handle._use_orig_params and len(self.shape) == 1
+        if handle._use_orig_params:
+            self.data_aliases = weakref.WeakValueDictionary()
 
     @property
     def parameter(self) -> torch.Tensor:
@@ -33,10 +35,6 @@ class Fsdp1Weight(ShardedWeight):
     @property
     def shape(self) -> torch.Size:
         return self._flat_param._shapes[self._position]
-
-    @property
-    def span(self) -> tuple[object, ...]:
-        return self.shape, self._strides(), self._bounds()[1:]
 
     def _bounds(self) -> tuple[int, int, int]:
         """Return the local shard's start in the flat shard, its start in the weight, its length."""
@@ -59,16 +57,34 @@ class Fsdp1Weight(ShardedWeight):
 
     def local_shard_in_unsharded(self) -> torch.Tensor | None:
         _, start, length = self._bounds()
-        if self.is_resharded():
+        if not is_unsharded(self._handle):
             return None
         return self._flat_param._full_param_padded.data.narrow(0, self._offset + start, length)
 
-    def cut(self, full: torch.Tensor) -> torch.Tensor:
-        _, start, length = self._bounds()
+    def take_assignment(self) -> None:
+        flat_param = self._flat_param
+        name, module, _ = flat_param._param_infos[self._position]
+        view, old = module.__dict__.get(name), flat_param._full_param_padded
+        # FSDP's view remembers its base. A tensor that the user put in its place has none.
+        if view is None or view._base is None or flat_param._params is not None:
+            return
+        if view._base.shape != flat_param._unpadded_unsharded_size:
+            return
+        if not shares_memory(view, old) and view.shape == self.shape:
+            # Use new memory, so that `backup = layer.weight.data` keeps its values.
+            with torch.inference_mode(old.is_inference()):
+                flat_param._full_param_padded = new = old.clone()
+                new.narrow(0, self._offset, view.numel()).copy_(self._flatten(get_data(view)))
+
+    def _flatten(self, full: torch.Tensor) -> torch.Tensor:
         if strides := self._strides():
             laid_out = full.new_empty_strided(self.shape, strides).copy_(full)
-            full = laid_out.as_strided((full.numel(),), (1,))
-        return full.reshape(-1).narrow(0, start, length)
+            return laid_out.as_strided((full.numel(),), (1,))
+        return full.reshape(-1)
+
+    def cut(self, full: torch.Tensor) -> torch.Tensor:
+        _, start, length = self._bounds()
+        return self._flatten(full).narrow(0, start, length)
 
     @torch.no_grad()
     def load(self, full: torch.Tensor) -> None:
@@ -76,39 +92,6 @@ class Fsdp1Weight(ShardedWeight):
         if self._handle._training_state is HandleTrainingState.SUMMON_FULL_PARAMS:
             info = self._flat_param._param_infos[self._position]
             getattr(info.module, info.param_name).copy_(full)  # torch will write that back
-
-    def is_resharded(self) -> bool:
-        return not is_unsharded(self._handle)
-
-    def unsharded_version(self) -> int:
-        # Views share their flat parameter's counter, unless that counts the optimizer's steps.
-        version = version_of(self._flat_param) - self._first_version
-        return version if self._handle._use_orig_params else 0
-
-    def is_sharded_alike(self, tensor: torch.Tensor) -> bool:
-        length = self._bounds()[2]
-        if self.shard is None or tensor.shape != (length,) or tensor.shape == self.shape:
-            return False
-        # A tensor that broadcasts may be meant for every row, so it must be known to be a shard.
-        broadcasts = length == 1 or self.shape[-1:] == (length,)
-        return not broadcasts or hasattr(tensor, "_fsdp_flattened")
-
-    def as_shard(self, local_shard: torch.Tensor) -> torch.Tensor:
-        return local_shard
-
-    @torch.no_grad()
-    def assign_shard(self, value: torch.Tensor) -> None:
-        # Torch copies it into the flat parameter when it next unshards.
-        set_data(self.parameter, self.cut(value) if value.shape == self.shape else value)
-
-    def assign_unsharded(self, unsharded: torch.Tensor, value: torch.Tensor) -> None:
-        # The next forward makes new views of the unsharded flat parameter, so the value goes there.
-        in_flat = self._flat_param._full_param_padded.data.narrow(0, self._offset, value.numel())
-        strides = self._strides()
-        view = in_flat.as_strided(self.shape, strides) if strides else in_flat.view(self.shape)
-        view.copy_(value.detach())
-        is_converted = (value.dtype, value.device) != (view.dtype, view.device)
-        set_data(unsharded, value if is_converted else view)
 
 
 def sharded_weights(unit: Unit, handle: FlatParamHandle | None) -> list[ShardedWeight]:
@@ -119,6 +102,9 @@ def sharded_weights(unit: Unit, handle: FlatParamHandle | None) -> list[ShardedW
             if not is_padding:
                 weights.append(Fsdp1Weight(unit, handle, len(weights), offset))
                 weights[-1].register()
+                weights[-1].register_flat_parameter(flat_param)
+                if not handle._use_orig_params:  # they all have the flat parameter as theirs
+                    weights[-1].shard_edits = weights[0].shard_edits
             offset += numel
         for weight, hooks in zip(weights, handle.__dict__.pop("_overrides_hooks", ())):
             weight.hooks_from_before_sharding = hooks

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
+from torch.autograd import Variable
 from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 
-from ..core.backward import GRAD_CALL
 from ..core.passes import pause_watching, resume_watching
 from ..core.streams import order_streams
+from ..core.tensors import in_autograd_grad
 from ..patching.patcher import Function, Patcher
 from .param_groups import IDLE, POST_BACKWARD, PRE_BACKWARD, UNIT, param_groups_of, unshard_streams
 from .unit import Fsdp2Unit
@@ -24,6 +25,7 @@ def install(patcher: Patcher) -> None:
         uses=["all_states", "post_backward"],
     )
     patcher.wrap(FSDPState, "_register_root_post_backward_final_callback", _announce_the_backward)
+    patcher.wrap(FSDPParamGroup, "post_backward", _compare_after_inner_calls)
 
 
 def _units_of(state: FSDPState) -> list[Fsdp2Unit]:
@@ -32,19 +34,16 @@ def _units_of(state: FSDPState) -> list[Fsdp2Unit]:
 
 
 def _announce_the_backward(original: Function) -> Function:
-    """Pause the watch when a backward begins, and record what ``torch.autograd.grad`` reaches.
-
-    A recomputed or compiled forward must find the same classes as the first forward did.
-    """
+    """On stock, a gradient inside a forward reshards the units whose forward is still running."""
 
     def _register_root_post_backward_final_callback(self: FSDPState) -> None:
-        if GRAD_CALL.reached is not None and self._training_state is PRE_BACKWARD:
-            unit = self.__dict__[UNIT]
-            # An inner call may have used the unsharded parameters of a kept enclosing unit.
-            kept = [outer for outer in unit.ancestors() if not outer.unsharded.needs_unshard()]
-            GRAD_CALL.reached.update(dict.fromkeys([*reversed(kept), unit]))
-            if unit.tree.running_pass is not None:
-                return  # torch's callback would reshard the units whose forward is still running
+        if (unit := self.__dict__.get(UNIT)) is None:
+            original(self)
+            return
+        forward = unit.tree.running_pass
+        if forward is not None and not forward.is_recomputed and in_autograd_grad():
+            Variable._execution_engine.queue_callback(unit.backward.return_to_forward)
+            return
         if not self._state_ctx.post_backward_final_callback_queued:
             try:
                 pause_watching(_units_of(self))
@@ -60,11 +59,11 @@ def _finalise_every_unit(original: Function) -> Function:
     """Stock torch expects each unit to have run, and loses what the others have accumulated."""
 
     def _root_post_backward_final_callback(self: FSDPState) -> None:
-        unit, state_ctx = self.__dict__[UNIT], self._state_ctx
-        units = _units_of(self)
+        if (unit := self.__dict__.get(UNIT)) is None:
+            original(self)
+            return
+        state_ctx, units = self._state_ctx, _units_of(self)
         pause_watching(units)  # a pipeline schedule calls this outside any backward
-        for tree_unit in units:
-            tree_unit.backward.stop_keeping()
         if not getattr(state_ctx, "manual_backward_finalization", False):
             _reduce_left_behind(units[0])
         param_groups = param_groups_of(*state_ctx.all_states)
@@ -88,10 +87,23 @@ def _finalise_every_unit(original: Function) -> Function:
         unit.tree.awaiting_backward.clear()
         resume_watching(units)
         for tree_unit in units:
-            while tree_unit.calls.weight_hooks:
-                tree_unit.calls.weight_hooks.pop().remove()
+            tree_unit.calls.is_in_this_backward = False
+            while tree_unit.backward.weight_hooks:
+                tree_unit.backward.weight_hooks.pop().remove()
 
     return _root_post_backward_final_callback
+
+
+def _compare_after_inner_calls(original: Function) -> Function:
+    """Ranks that called different layers would add up the gradients of different weights."""
+
+    def post_backward(self: FSDPParamGroup, *args: Any, **kwargs: Any) -> Any:
+        unit = self.__dict__.get(UNIT)
+        if unit is not None and unit.calls.is_in_this_backward and self.reduce_grads:
+            unit.calls.compare_gradients(self)
+        return original(self, *args, **kwargs)
+
+    return post_backward
 
 
 def _has_accumulated(unit: Fsdp2Unit) -> bool:
@@ -101,7 +113,7 @@ def _has_accumulated(unit: Fsdp2Unit) -> bool:
     """
     return any(
         not param_group.reduce_grads
-        and (param_group._training_state is not IDLE or unit.calls.weight_hooks)
+        and (param_group._training_state is not IDLE or unit.backward.weight_hooks)
         for param_group in param_groups_of(unit.state)
     )
 

@@ -14,7 +14,6 @@ import torch
 from torch import nn
 from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
-from torch.distributed.fsdp._fully_shard._fully_shard import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from ..core.registry import UNITS
@@ -48,18 +47,8 @@ def install(patcher: Patcher) -> None:
         if (refusal := vars(cls).get("__deepcopy__")) is not None:
             cls.__deepcopy__ = None  # type: ignore[attr-defined]
             patcher.on_revert(lambda: setattr(cls, "__deepcopy__", refusal))
-        for listener in UNITS.class_listeners:
-            listener(cls)
 
-    def __init_subclass__(cls: Any, **options: Any) -> None:
-        super(FSDPModule, cls).__init_subclass__(**options)
-        allow_copies(cls)
-
-    patcher.add(FSDPModule, "__init_subclass__", classmethod(__init_subclass__))
-    classes: list[type] = [FSDPModule]
-    for cls in classes:
-        classes += cls.__subclasses__()
-        allow_copies(cls)
+    patcher.on_revert(UNITS.subscribe_to_fsdp2_classes(allow_copies))
 
 
 class Fsdp2Copy(UnitCopy):
@@ -141,10 +130,13 @@ class Fsdp2Copy(UnitCopy):
             self._memo[id(module)]._parameters[name] = placeholder
         return placeholder
 
-    def link_to_other_copies(self) -> None:
+    def link_to_other_copies(self) -> bool:
+        is_complete = True
         for name in _PREFETCH_LISTS:
-            targets = map(id, getattr(self._unit.state, name))
+            targets = list(map(id, getattr(self._unit.state, name)))
             setattr(self._state, name, [self._memo[key] for key in targets if key in self._memo])
+            is_complete &= all(key in self._memo for key in targets)
+        return is_complete
 
 
 def _is_setting(name: str) -> bool:

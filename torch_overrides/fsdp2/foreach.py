@@ -7,12 +7,14 @@ DTensor refuses a list that also holds plain tensors. So such a list is split in
 from __future__ import annotations
 
 import functools
+import re
 import threading
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch._ops import OpOverload
+from torch.autograd.graph import increment_version
 from torch.distributed.tensor import DTensor
 
 from ..core.compile import is_compiling, traced
@@ -26,12 +28,15 @@ _lock = threading.RLock()
 
 def install(patcher: Patcher) -> None:
     patcher.wrap(torch.optim.Optimizer, "_group_tensors_by_device_and_dtype", _group_by_type_too)
-    # Optimizer.zero_grad and GradScaler make their own lists, for these two operations.
-    for name in ("_foreach_zero_", "_amp_foreach_non_finite_check_and_unscale_"):
-        wrap_operation(patcher, getattr(torch.ops.aten, name).default, _run_on_each_type)
+    # GradScaler, zero_grad() and EMAs make their own lists, for operations that work in place.
+    names = [name for name in dir(torch) if re.fullmatch("_foreach_.*_", name)]
+    for name in (*names, "_amp_foreach_non_finite_check_and_unscale_"):
+        packet = getattr(torch.ops.aten, name)
+        for overload in packet.overloads():
+            _wrap_operation(patcher, getattr(packet, overload), _run_on_each_type)
 
 
-def wrap_operation(patcher: Patcher, operation: OpOverload, wrapper: Function) -> None:
+def _wrap_operation(patcher: Patcher, operation: OpOverload, wrapper: Function) -> None:
     """Have DTensor call ``wrapper(original, *args, **kwargs)`` in place of ``operation``."""
     handlers: dict[OpOverload, Handler] = DTensor._op_dispatcher._custom_op_handlers  # type: ignore[assignment]
     previous = handlers.get(operation)
@@ -53,12 +58,20 @@ def wrap_operation(patcher: Patcher, operation: OpOverload, wrapper: Function) -
     patcher.on_revert(restore)
 
 
-def _run_on_each_type(original: Function, tensors: list[torch.Tensor], *args: Any) -> None:
-    # The plain tensors go first, because DTensor tells all ranks of an overflow found so far.
-    if plain := [tensor for tensor in tensors if not isinstance(tensor, DTensor)]:
-        original(plain, *args)
-    if dtensors := [tensor for tensor in tensors if isinstance(tensor, DTensor)]:
-        original(dtensors, *args)
+def _run_on_each_type(
+    original: Function, tensors: list[torch.Tensor], *args: Any, **kwargs: Any
+) -> None:
+    chosen = [isinstance(tensor, DTensor) for tensor in tensors]
+    if all(chosen) or not any(chosen):
+        original(tensors, *args, **kwargs)
+    else:
+        # The plain tensors go first, because DTensor tells all ranks of an overflow found so far.
+        for part in ([not each for each in chosen], chosen):
+            lists = (
+                _select(part, each) if isinstance(each, list) else each for each in (tensors, *args)
+            )
+            original(*lists, **kwargs)
+    increment_version(tensors)  # torch counts no foreach edit that goes through DTensor
 
 
 class _PlainTensorsKey(tuple):

@@ -12,7 +12,7 @@ from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 
 from ..core.backward import hook_hidden_outputs, next_node_number
-from ..core.passes import ForwardPass
+from ..core.passes import ForwardPass, pause_watching
 from ..core.registry import UNITS
 from ..core.streams import order_streams
 from ..core.tensors import expects_backward, in_backward, tensors_in
@@ -63,8 +63,11 @@ def _begin_the_pass(original: Function) -> Function:
     """On stock torch, a part may prefetch a unit that never runs, whose weights then go stale."""
 
     def _root_pre_forward(self: FSDPState, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        if (unit := self.__dict__.get(UNIT)) is None:
+            return original(self, module, args, kwargs)
+        if self._is_root is None:
+            pause_watching(unit.subtree())  # initialising looks the weights up
         inputs = original(self, module, args, kwargs)
-        unit = self.__dict__[UNIT]
         forward = unit.tree.running_pass
         if forward is None or forward.entry is unit or forward.entry.is_idle():
             _begin(unit)
@@ -106,7 +109,8 @@ def _end_the_pass(original: Function) -> Function:
     """On stock torch, if a part's forward gets no backward, the next one prefetches its units."""
 
     def _register_pre_backward_hook(self: FSDPState, output: Any) -> Any:
-        unit = self.__dict__[UNIT]
+        if (unit := self.__dict__.get(UNIT)) is None:
+            return original(self, output)
         if (forward := unit.tree.running_pass) is not None and forward.entry is unit:
             forward.end(expects_backward(output))
         output = original(self, output)
@@ -181,7 +185,7 @@ def _finish_single_module_call(unit: Fsdp2Unit, module: nn.Module, args: Any, ou
         if not (
             unit.forward.has_hooked_inputs or awaits_backward or unit.unsharded.needs_unshard()
         ):
-            unit.calls.reduce_whenever_used()  # no hook of torch's would
+            unit.backward.join_on_gradient()  # no hook of torch's would
         forward.leave()
         return None
     if in_backward():

@@ -10,6 +10,7 @@ from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 from torch.distributed.fsdp._fully_shard._fully_shard import FSDPModule
 
+from ..core.passes import refuse_to_adopt_kept
 from ..core.registry import UNITS
 from ..core.tracing import recording_adoption
 from ..core.unit.tree import Tree
@@ -34,13 +35,6 @@ def install(patcher: Patcher) -> None:
     ):
         if hasattr(owner, name):
             patcher.wrap(owner, name, _allow_until_adopted)
-    for unit in UNITS.all(Fsdp2Unit):
-        state = unit.state
-        if state._state_ctx.all_states[:1] == [state]:  # initialised before the overrides applied
-            outermost, *adopted_units = (
-                other.__dict__[UNIT] for other in state._state_ctx.all_states
-            )
-            _record_tree(outermost, adopted_units)
     patcher.on_revert(UNITS.subscribe(_mark_children_nested, Fsdp2Unit))
 
 
@@ -48,7 +42,9 @@ def _initialise_by_structure(original: Function) -> Function:
     """Stock torch makes the first unit to run the root, and refuses any that encloses it."""
 
     def _lazy_init(self: FSDPState) -> None:
-        if self._is_root is None:
+        if UNIT not in self.__dict__:
+            original(self)
+        elif self._is_root is None:
             # Initialising may replace the shards, which outlive the caller's inference mode.
             with torch.inference_mode(False):
                 _initialise(self.__dict__[UNIT], original)
@@ -66,6 +62,7 @@ def _initialise(outermost: Fsdp2Unit, stock_lazy_init: Function) -> None:
     before = [
         (unit, unit.state._is_root, unit.state._state_ctx, unit.state._comm_ctx) for unit in units
     ]
+    refuse_to_adopt_kept(units)
     for unit in units:
         if unit.state._is_root is not None:
             with recording_adoption(unit, was_initialised=True):
@@ -136,8 +133,8 @@ def _allow_until_adopted(original: Function) -> Function:
 
     def root_only_call(self: FSDPState | FSDPModule, *args: Any, **kwargs: Any) -> Any:
         state = self if isinstance(self, FSDPState) else self._get_fsdp_state()
-        nesting = state.__dict__[UNIT].nesting
-        if nesting.is_adopted or not nesting.is_nested:
+        unit = state.__dict__.get(UNIT)
+        if unit is None or unit.nesting.is_adopted or not unit.nesting.is_nested:
             return original(self, *args, **kwargs)
         with temporarily(
             state, why="torch refuses this call unless it finds a root", _is_root=True

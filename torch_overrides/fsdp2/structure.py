@@ -13,8 +13,6 @@ from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 from torch.distributed.fsdp._fully_shard._fully_shard import FSDPModule
 
 from ..core import originals
-from ..core.compile import keep_wrappers_out_of_graphs
-from ..core.instances import existing_instances
 from ..core.meeting import number_unit
 from ..core.passes import is_between_passes, pause_watching, resume_watching
 from ..core.registry import UNITS
@@ -35,27 +33,22 @@ def install(patcher: Patcher) -> None:
     patcher.wrap(FSDPParamGroup, "__init__", _record_weights, takes=["self", "params", "modules"])
     patcher.wrap(FSDPParam, "reset_sharded_param", _follow_the_shard, takes=["self"])
     patcher.wrap(FSDPModule, "unshard", _announce_unshard)
+    patcher.add(FSDPModule, "__init_subclass__", classmethod(_announce_class))
     patcher.on_revert(_forget_units)
-    _add(
-        *(Fsdp2Unit(state) for state in existing_instances(FSDPState) if "_modules" in vars(state))
-    )
 
 
-def _add(*units: Fsdp2Unit) -> None:
-    for unit in units:
-        keep_wrappers_out_of_graphs()
-        for module in unit.modules:
-            unit.hooks.append(
-                module.register_forward_pre_hook(
-                    unit.forward.before, prepend=True, with_kwargs=True
-                )
-            )
-        # The forward of a unit of several modules may be left unfinished on purpose.
-        if len(unit.modules) == 1:
-            unit.hooks.append(
-                module.register_forward_hook(unit.forward.after, with_kwargs=True, always_call=True)
-            )
-    UNITS.add(*units)
+def _add_hooks(unit: Fsdp2Unit) -> None:
+    for module in unit.modules:
+        unit.hooks.append(module.register_forward_pre_hook(unit.forward.before, prepend=True))
+    # The forward of a unit of several modules may be left unfinished on purpose.
+    if len(unit.modules) == 1:
+        unit.hooks.append(unit.module.register_forward_hook(unit.forward.after, always_call=True))
+
+
+def _announce_class(cls: Any, **options: Any) -> None:
+    super(FSDPModule, cls).__init_subclass__(**options)
+    for listener in UNITS.fsdp2_class_listeners:
+        listener(cls)
 
 
 def _forget_units() -> None:
@@ -64,7 +57,7 @@ def _forget_units() -> None:
         for owner in (unit.state, *param_groups_of(unit.state)):
             owner.__dict__.pop(UNIT, None)
         unit.unsharded.stop_announcing_reshards()
-        for hook in (*unit.hooks, *unit.calls.weight_hooks):
+        for hook in (*unit.hooks, *unit.backward.weight_hooks):
             hook.remove()
 
 
@@ -73,10 +66,14 @@ def _record_unit(original: Function) -> Function:
 
     def init(self: FSDPState, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)
+        inside = (module for top in self._modules for module in UNITS.plain(top)[1:])
+        if any(isinstance(module, FSDPModule) for module in inside):
+            return  # some of it was sharded while the overrides were off, so it runs as on stock
         unit = Fsdp2Unit(self)
         unit.nesting.is_stand_in = isinstance(unit.module, StandInModule)
         unit.params.is_being_built = True
-        _add(unit)
+        _add_hooks(unit)
+        UNITS.add(unit)
         unit.params.is_being_built = False
 
     return init
@@ -139,14 +136,14 @@ def _announce_unshard(original: Function) -> Function:
     """Stock torch's unshard() does nothing for a kept unit, even if its weights are stale."""
 
     def unshard(self: FSDPModule, *args: Any, **kwargs: Any) -> Any:
-        unit = self._get_fsdp_state().__dict__[UNIT]
+        if (unit := self._get_fsdp_state().__dict__.get(UNIT)) is None:
+            return original(self, *args, **kwargs)
         was_between_passes = is_between_passes(unit)
         try:
             pause_watching([unit], refresh_for="unshard() of {}")
-            unit.unsharded.user_asked_for_them, unit.calls.unsharded_for_a_call = True, False
-            unit.unsharded.call_before_reshard(
-                unit.unsharded.watch.end if unit.unsharded.watch else lambda: None
-            )
+            unit.unsharded.write_back()  # edits from now on are dropped, as on stock
+            unit.unsharded.user_asked_for_them = True
+            unit.unsharded.announce_reshard()
             unit.unsharded.keep_buffers_writable()
             return original(self, *args, **kwargs)
         finally:

@@ -6,14 +6,15 @@ import dataclasses
 from typing import Any
 
 import torch
+from torch.autograd.graph import increment_version
 from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
 from ..core.registry import UNITS
-from ..core.tensors import is_dtensor, local, set_data, version_of
+from ..core.tensors import get_data, is_dtensor, local, set_data, shares_memory
 from ..core.unit import Unit
-from ..core.unit.weights import ShardedWeight, count_tensors_sharing
+from ..core.unit.weights import ShardedWeight
 
 
 class Fsdp2Weight(ShardedWeight):
@@ -29,11 +30,6 @@ class Fsdp2Weight(ShardedWeight):
     def shape(self) -> torch.Size:
         return self.param._sharding_spec.tensor_meta.shape  # type: ignore[union-attr]
 
-    @property
-    def span(self) -> tuple[object, ...]:
-        spec = self.param._sharding_spec
-        return self.shape, spec.mesh, spec.placements
-
     def local_shard(self) -> torch.Tensor:
         return self.parameter._local_tensor.data
 
@@ -41,8 +37,13 @@ class Fsdp2Weight(ShardedWeight):
         is_plain = type(self.parameter._local_tensor) is torch.Tensor
         if not is_plain or self.param.sharded_state.name != "UNSHARDED":
             return None
-        unsharded = local(self.param._unsharded_param).data
-        return self.cut(unsharded) if unsharded.shape == self.param._orig_size else None
+        return self.cut(get_data(local(self.unsharded)))
+
+    def was_converted(self) -> bool:
+        unsharded, output = local(self.param._unsharded_param), self.param.all_gather_outputs[0]
+        is_plain = type(self.parameter._local_tensor) is torch.Tensor
+        expected = (self.param._orig_size, output.dtype, output.device)
+        return is_plain and (unsharded.shape, unsharded.dtype, unsharded.device) != expected
 
     def cut(self, full: torch.Tensor) -> torch.Tensor:
         full, local_shard = local(full), self.parameter._local_tensor
@@ -86,39 +87,31 @@ class Fsdp2Weight(ShardedWeight):
         self.param.reset_sharded_param()  # which pads it, and pins it for offloading
         self.param._init_extensions()
 
-    def is_resharded(self) -> bool:
-        return self.param.sharded_state.name == "SHARDED"
-
-    def unsharded_version(self) -> int:
-        unsharded = self.param.__dict__.get("_unsharded_param")
-        return 0 if unsharded is None else version_of(unsharded)
-
-    def is_aliased(self) -> bool:
-        """Whether a tensor other than FSDP's own shares the shard's memory."""
-        local_shard, padded = self.parameter._local_tensor, self.param._sharded_param_data
-        if type(local_shard) is not torch.Tensor:
-            return False
-        tensors = (local_shard, padded, local_shard._base, padded._base)
-        own = [tensor for tensor in tensors if tensor is not None]
-        return count_tensors_sharing(local_shard) > len(set(map(id, own)))
-
-    def is_sharded_alike(self, tensor: Any) -> bool:
-        spec = self.param._sharding_spec
-        return is_dtensor(tensor) and tensor.shape == self.shape and tensor._spec.mesh == spec.mesh
-
-    def as_shard(self, local_shard: torch.Tensor) -> torch.Tensor:
-        return self.param.to_sharded_dtensor(local_shard)
+    @property
+    def unsharded(self) -> torch.Tensor | None:
+        attributes = self.param.__dict__
+        in_between = attributes.get("_sharded_post_forward_param")  # on a smaller mesh
+        is_in_between = self.param.sharded_state._name_ == "SHARDED_POST_FORWARD"
+        return in_between if is_in_between else attributes.get("_unsharded_param")
 
     @torch.no_grad()
-    def assign_shard(self, value: Any) -> None:
+    def assign_shard(self, value: Any) -> bool:
+        """Do ``shard.data = value``, whose values torch would drop, if shape and dtype agree."""
         param, shard = self.param, self.parameter
-        local_shard = self._local_shard_of(value)
-        if local_shard.device == self.local_shard().device and local_shard.is_set_to(
-            self.local_shard()
+        if (value.shape, value.dtype) != (shard.shape, shard.dtype) or value.is_meta:
+            return False
+        if not is_dtensor(value):
+            local_shard = self.cut_plain(value)
+        elif value.device_mesh == shard.device_mesh:
+            local_shard = value.redistribute(placements=shard.placements).to_local()
+            set_data(shard, value)  # torch takes only the device from this assignment
+        else:
+            return False
+        if (
+            type(local_shard) is not torch.Tensor
+            or local_shard.untyped_storage() is local(shard).untyped_storage()
         ):
-            return
-        if is_dtensor(value):
-            set_data(shard, value)  # stock torch takes only the device from this assignment
+            return True
         # Use new memory, as a model without FSDP does, so that `backup = p.data` keeps its values.
         with torch.inference_mode(shard.is_inference()):
             padded = local_shard.new_zeros(param.padded_sharded_param_size, device=shard.device)
@@ -127,31 +120,25 @@ class Fsdp2Weight(ShardedWeight):
             dim = param.fsdp_placement.dim
             shard._local_tensor = padded.narrow(dim, 0, local_shard.size(dim)).copy_(local_shard)
             param._sharded_param_data = padded.view(-1)
+        increment_version(self.shard_edits)
+        return True
 
-    def _local_shard_of(self, value: Any) -> torch.Tensor:
-        shard = self.parameter
-        fits = self.is_sharded_alike(value) or not (is_dtensor(value) or self.param.is_dtensor)
-        if not fits or (value.shape, value.dtype) != (shard.shape, shard.dtype):
+    def take_assignment(self) -> None:
+        if self.local_shard_in_unsharded() is None:
+            return
+        unsharded, outputs = local(self.unsharded), self.param.all_gather_outputs
+        if shares_memory(unsharded, outputs[0]):
+            return
+        # Torch lets a DTensor be assigned, and leaves the parameter without any memory.
+        has_values = unsharded.data_ptr() != 0 or unsharded.numel() == 0
+        with torch.inference_mode(unsharded.is_inference()):
+            outputs[0] = outputs[0].clone()  # so that `backup = p.data` keeps its values
+            own = get_data(outputs[0])[: unsharded.numel()].view(unsharded.shape)
+            set_data(unsharded, own.copy_(get_data(unsharded)) if has_values else own)
+        if not has_values:
             info = self.param._module_info
             raise RuntimeError(
-                f"torch_overrides: cannot assign this {value.dtype} tensor of shape "
-                f"{tuple(value.shape)} to {UNITS.path(info.module)}.{info.param_name}.data, which "
-                f"fully_shard has sharded as {shard.dtype} of shape {tuple(shard.shape)}; nothing "
-                "was changed. Assign it before fully_shard, or convert with module.to(dtype)."
+                f"torch_overrides: the edit of {UNITS.path(info.module)}.{info.param_name} is "
+                "lost. A forward had left that weight unsharded, and it was assigned a DTensor. "
+                "Call torch_overrides.reshard(model) on every rank first."
             )
-        if is_dtensor(value):
-            return value.redistribute(placements=shard.placements).to_local()
-        return self.cut(value)
-
-    def assign_unsharded(self, unsharded: torch.Tensor, value: torch.Tensor) -> None:
-        set_data(local(unsharded), local(value))
-
-    def reattach_unsharded(self) -> None:
-        unsharded, outputs = (
-            self.param.__dict__.get("_unsharded_param"),
-            self.param.all_gather_outputs,
-        )
-        if unsharded is not None and self.local_shard_in_unsharded() is not None:
-            size = self.param._orig_size
-            with torch.inference_mode(unsharded.is_inference()):
-                set_data(local(unsharded), outputs[0].data[: size.numel()].view(size))

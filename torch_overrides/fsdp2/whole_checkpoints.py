@@ -12,14 +12,18 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..core.interception import intercept
 from ..core.meeting import meet
 from ..core.passes import WATCHERS, Watcher
+from ..core.registry import UNITS
 from ..core.tensors import is_dtensor
 from ..core.unit import Unit
+from ..core.unit.calls import Body
 from ..core.unit.weights import ShardedWeight, weight_of
-from ..patching.patcher import Function, Patcher
+from ..patching.patcher import Patcher
 from .param_groups import param_groups_of
 from .root import drop_buffers_of_old_dtype
+from .unit import Fsdp2Unit
 from .weights import Fsdp2Weight
 
 _just_loaded: weakref.WeakSet[ShardedWeight] = weakref.WeakSet()
@@ -29,8 +33,7 @@ def install(patcher: Patcher) -> None:
     check = _AllRanksLoaded()
     WATCHERS.append(check)
     patcher.on_revert(lambda: WATCHERS.remove(check))
-    takes = ["self", "state_dict", "prefix", "local_metadata"]
-    patcher.wrap(nn.Module, "_load_from_state_dict", _accept_full_tensors, takes=takes)
+    patcher.on_revert(UNITS.subscribe(_intercept_loading, Fsdp2Unit))
 
 
 class _AllRanksLoaded(Watcher):
@@ -59,18 +62,17 @@ class _AllRanksLoaded(Watcher):
             _just_loaded.difference_update(loaded)
 
 
-def _accept_full_tensors(original: Function) -> Function:
+def _intercept_loading(unit: Fsdp2Unit) -> None:
+    for module in {id(info.module): info.module for info in unit.params.infos()}.values():
+        intercept(module, "_load_from_state_dict", _accept_full_tensors)
+
+
+def _accept_full_tensors(module: nn.Module, load: Body, tensors: list[Any]) -> None:
     """Stock torch refuses to copy a plain tensor into a DTensor."""
-
-    def _load_from_state_dict(self: nn.Module, *args: Any, **kwargs: Any) -> None:
-        if "_is_fsdp_managed_module" not in self.__dict__:
-            original(self, *args, **kwargs)
-            return
-        # Our hook runs last: the user's hooks may rename keys, and FSDP's puts the shards in place.
-        with self._register_load_state_dict_pre_hook(_shard_full_tensors, with_module=True):
-            original(self, *args, **kwargs)
-
-    return _load_from_state_dict
+    # The hook is added only now, so that it runs last: the user's hooks may rename keys, and
+    # FSDP's puts the shards in place.
+    with module._register_load_state_dict_pre_hook(_shard_full_tensors, with_module=True):
+        load(tensors)
 
 
 @torch.no_grad()

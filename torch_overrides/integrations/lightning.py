@@ -1,6 +1,6 @@
 """Make Lightning's FSDPStrategy and ModelParallelStrategy work with any wrapping, in any order.
 
-Each override is named after its package, which is read from ``sys.modules`` to keep it optional.
+Lightning's modules are read from ``sys.modules``, which keeps it optional.
 """
 
 from __future__ import annotations
@@ -24,52 +24,37 @@ from ..features.make_root.survey import trains_outside_its_units
 from ..features.make_root.trainable import synchronise_trainable
 from ..features.no_sync import no_sync
 from ..patching.activation import ACTIVATION
+from ..patching.catalog import FABRIC_PACKAGES, TRAINER_PACKAGES
 from ..patching.patcher import Function, Patcher
+from ..patching.settings import LIGHTNING
 
-OPT_OUT = "TORCH_OVERRIDES_LIGHTNING"
 
-
-def install_fabric(patcher: Patcher) -> None:
-    fsdp = sys.modules[f"{patcher.name}.strategies.fsdp"]
+def install(patcher: Patcher) -> None:
     takes = ["self", "module"]
-    patcher.wrap(fsdp.FSDPStrategy, "setup_module", _synchronise_the_result, takes=takes)
-    patcher.wrap(
-        fsdp.FSDPStrategy,
-        "clip_gradients_norm",
-        _clip_without_a_wrapper,
-        takes=[*takes, "optimizer", "max_norm", "norm_type"],
-    )
-    patcher.wrap(
-        fsdp._FSDPBackwardSyncControl,
-        "no_backward_sync",
-        _accumulate_without_a_wrapper,
-        takes=takes,
-    )
+    for fsdp in _imported(FABRIC_PACKAGES, "fsdp"):
+        patcher.wrap(fsdp.FSDPStrategy, "setup_module", _synchronise_the_result, takes=takes)
+        patcher.wrap(
+            fsdp.FSDPStrategy,
+            "clip_gradients_norm",
+            _clip_without_a_wrapper,
+            takes=[*takes, "optimizer", "max_norm", "norm_type"],
+        )
+        control = fsdp._FSDPBackwardSyncControl
+        patcher.wrap(control, "no_backward_sync", _accumulate_without_a_wrapper, takes=takes)
+    for parallel in _imported(FABRIC_PACKAGES, "model_parallel"):
+        strategy, control = parallel.ModelParallelStrategy, parallel._ParallelBackwardSyncControl
+        patcher.wrap(strategy, "setup_module", _synchronise_the_result, takes=takes)
+        patcher.wrap(control, "no_backward_sync", _accumulate_without_a_wrapper, takes=takes)
+    for fsdp in _imported(TRAINER_PACKAGES, "fsdp"):
+        patcher.wrap(fsdp.FSDPStrategy, "_setup_model", _set_up_any_stage, takes=["self", "model"])
+        patcher.wrap(fsdp.FSDPPrecision, "clip_grad_by_norm", _clip_in_the_trainer)
+    for parallel in _imported(TRAINER_PACKAGES, "model_parallel"):
+        patcher.wrap(parallel.ModelParallelStrategy, "setup", _synchronise_the_module)
 
 
-def install_trainer(patcher: Patcher) -> None:
-    fsdp = sys.modules[f"{patcher.name}.strategies.fsdp"]
-    patcher.wrap(fsdp.FSDPStrategy, "_setup_model", _set_up_any_stage, takes=["self", "model"])
-    patcher.wrap(fsdp.FSDPPrecision, "clip_grad_by_norm", _clip_in_the_trainer)
-
-
-def install_parallel_fabric(patcher: Patcher) -> None:
-    parallel = sys.modules[f"{patcher.name.removesuffix('.mp')}.strategies.model_parallel"]
-    takes = ["self", "module"]
-    patcher.wrap(
-        parallel.ModelParallelStrategy, "setup_module", _synchronise_the_result, takes=takes
-    )
-    patcher.wrap(
-        parallel._ParallelBackwardSyncControl,
-        "no_backward_sync",
-        _accumulate_without_a_wrapper,
-        takes=takes,
-    )
-
-
-def install_parallel_trainer(patcher: Patcher) -> None:
-    parallel = sys.modules[f"{patcher.name.removesuffix('.mp')}.strategies.model_parallel"]
-    patcher.wrap(parallel.ModelParallelStrategy, "setup", _synchronise_the_module)
+def _imported(packages: tuple[str, ...], strategy: str) -> list[Any]:
+    names = (f"{package}.strategies.{strategy}" for package in packages)
+    return [sys.modules[name] for name in names if ACTIVATION.is_imported(name)]
 
 
 def _synchronise_the_module(original: Function) -> Function:
@@ -99,7 +84,7 @@ def _clip_in_the_trainer(original: Function) -> Function:
     def clip_grad_by_norm(
         self: Any, optimizer: Optimizer, clip_val: float, *args: Any, **kwargs: Any
     ) -> None:
-        if not ACTIVATION.is_working("clip_grad_norm"):
+        if not ACTIVATION.is_active("clip_grad_norm"):
             original(self, optimizer, clip_val, *args, **kwargs)
             return
         nn.utils.clip_grad_norm_(self.main_params(optimizer), clip_val)
@@ -120,7 +105,7 @@ def _synchronise_the_result(original: Function) -> Function:
 
 def _may_act_on(model: nn.Module) -> bool:
     """Return whether ``model`` lacks a root, and the user has not opted out of getting one."""
-    return lacks_root(model) and read_switch(OPT_OUT) is not False
+    return lacks_root(model) and read_switch(LIGHTNING) is not False
 
 
 def _has_a_plain_top(model: nn.Module) -> bool:
@@ -130,7 +115,7 @@ def _has_a_plain_top(model: nn.Module) -> bool:
 
 def _synchronise_if_wanted(model: nn.Module) -> None:
     if _may_act_on(model) and root_of(model) is None:
-        synchronise_trainable(model, opt_out=f"{OPT_OUT}=0")
+        synchronise_trainable(model, opt_out=f"{LIGHTNING}=0")
 
 
 def _clip_without_a_wrapper(original: Function) -> Function:

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from ..features.editing import editable_weights, has_flat_shards
+from ..features.summon.context import editable_weights, has_flat_shards
 from ..patching.patcher import Function, Patcher, temporarily
 
 _TUNERS = "peft.tuners.tuners_utils"
@@ -41,7 +41,7 @@ def _merge_full_weights(original: Function) -> Function:
 
 
 def _edit(layer: nn.Module, method: Function, *args: Any, **kwargs: Any) -> Any:
-    with editable_weights(layer, "Merging the adapter", "peft"):
+    with editable_weights(layer):
         return method(*args, **kwargs)
 
 

@@ -17,7 +17,8 @@ from _torch_overrides_switch import read_switch
 
 from .catalog import FSDP, NEWEST_TESTED_TORCH, OLDEST_TORCH, OVERRIDES, Override
 from .patcher import Incompatible, Patcher
-from .settings import DISABLE, disabled_names, timeout_seconds
+from .probes import require_names_used_by
+from .settings import DISABLE, disabled_names, timeout_seconds, warn_of_unknown_variables
 
 _REMEDY = (
     "Use torch {}.{} to {}.{} built with torch.distributed, or update torch_overrides; "
@@ -30,7 +31,7 @@ class OverrideStatus:
     """Where one override stands.
 
     ``state`` is ``"active"``, ``"pending"`` (its library is not imported yet),
-    ``"native"`` (torch has the fix itself), ``"absent"`` (nothing to fix here),
+    ``"absent"`` (nothing to fix here),
     ``"unsupported"`` or ``"off"``. ``reason`` says why it is not active.
     """
 
@@ -58,11 +59,12 @@ class Activation:
 
     def apply(self, strict: bool) -> None:
         self._disabled = disabled_names([override.name for override in OVERRIDES])
+        warn_of_unknown_variables()
         timeout_seconds()  # warns of a bad value now, and not hours into the job
         if strict:
             self._wanted = False  # so that the import hooks do not warn of what is raised below
             import_fsdp()
-        for name in ("torch", *(override.trigger for override in OVERRIDES)):
+        for name in ("torch", *(name for override in OVERRIDES for name in override.triggers)):
             if name not in self._is_imported:
                 self._is_imported[name] = False
                 wrapt.register_post_import_hook(functools.partial(self._on_import, name), name)
@@ -86,12 +88,7 @@ class Activation:
         pending = OverrideStatus("pending", f"{self._awaited(override)} has not been imported")
         return self._turned_off(override) or pending
 
-    def is_working(self, name: str) -> bool:
-        """Return whether the fix ``name`` is in effect, by our override or in torch itself."""
-        return name in self._decided and self._decided[name].state in ("active", "native")
-
     def is_active(self, name: str) -> bool:
-        """Return whether our override ``name`` is applied: not so if torch has the fix itself."""
         return name in self.patchers
 
     def _turned_off(self, override: Override) -> OverrideStatus | None:
@@ -103,24 +100,32 @@ class Activation:
             off = [choice for choice in choices if self._turned_off(choice)]
             # Before the imports, another choice is not working yet, but may still come to work.
             is_final = off == choices or self._awaited(override) is None
-            if off and is_final and not any(self.is_working(choice.name) for choice in choices):
+            if off and is_final and not any(self.is_active(choice.name) for choice in choices):
                 return OverrideStatus("off", f"it needs {need}; see {DISABLE}")
         return None
 
     def _awaited(self, override: Override) -> str | None:
         """Return a module that must still be imported before ``override`` applies, if any."""
-        return next(
-            (name for name in (override.trigger, FSDP) if not self._is_imported[name]), None
-        )
+        if not any(map(self.is_imported, override.triggers)):
+            return override.triggers[0]
+        return None if self.is_imported(FSDP) else FSDP
+
+    def is_imported(self, name: str) -> bool:
+        """Return whether the import of ``name``, a trigger in the catalog, has finished."""
+        return self._is_imported.get(name, False)
 
     def _on_import(self, name: str, _module: ModuleType) -> None:
         self._is_imported[name] = True
+        for override in OVERRIDES:
+            if name in override.triggers and override.name in self.patchers:
+                self.patchers.pop(override.name).revert()
+                del self._decided[override.name]
         if self._wanted:
             self._apply_ready(warn=True)
 
     def _apply_ready(self, warn: bool) -> None:
         """Decide on each override whose modules have been imported, and install it if it fits."""
-        if not (self._is_imported["torch"] or self._is_imported[FSDP]):
+        if not (self._is_imported["torch"] or self.is_imported(FSDP)):
             return
         torch = sys.modules["torch"]
         problem = _torch_problem(torch)
@@ -140,22 +145,20 @@ class Activation:
             )
 
     def _install(self, override: Override) -> OverrideStatus:
-        if override.retired:
-            return self._turned_off(override) or OverrideStatus("absent", override.retired)
         if override.exists_if and not _exists(override.exists_if):
             return OverrideStatus("absent", f"this torch has no {override.exists_if}")
-        if override.native_marker and _exists(override.native_marker):
-            return OverrideStatus("native", "this torch has the fix from the patches of 0.1")
         if off := self._turned_off(override):
             return off
         for need in override.needs:
-            if not any(map(self.is_working, need.split(" or "))):
+            if not any(map(self.is_active, need.split(" or "))):
                 return OverrideStatus("unsupported", f"it needs {need}")
         if override.only_with and not read_switch(override.only_with):
             return OverrideStatus("off", f"it is for debugging; set {override.only_with}=1")
         patcher = Patcher(override.name)
         try:
-            pkgutil.resolve_name(f"{__name__.partition('.')[0]}.{override.installer}")(patcher)
+            install = pkgutil.resolve_name(f"{__name__.partition('.')[0]}.{override.installer}")
+            require_names_used_by(install.__module__)
+            install(patcher)
         except Exception as error:  # whatever changed in torch, the user's import must succeed
             patcher.revert()
             reason = str(error) if isinstance(error, Incompatible) else repr(error)
@@ -200,9 +203,9 @@ def status() -> dict[str, OverrideStatus]:
     return {override.name: ACTIVATION.status_of(override) for override in OVERRIDES}
 
 
-def require_working(name: str, caller: str) -> None:
+def require_active(name: str, caller: str) -> None:
     """Refuse a public call that would be wrong without the override ``name``."""
-    if not ACTIVATION.is_working(name):
+    if not ACTIVATION.is_active(name):
         found = status()[name]
         raise RuntimeError(
             f"torch_overrides.{caller} needs the override {name}, which is {found.state}: "

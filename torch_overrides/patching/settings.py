@@ -9,7 +9,19 @@ from collections.abc import Collection
 
 CHECK_RANKS = "TORCH_OVERRIDES_CHECK_RANKS"
 DISABLE = "TORCH_OVERRIDES_DISABLE"
+LIGHTNING = "TORCH_OVERRIDES_LIGHTNING"
 TIMEOUT = "TORCH_OVERRIDES_TIMEOUT"
+_VARIABLES = ("TORCH_OVERRIDES", CHECK_RANKS, DISABLE, LIGHTNING, TIMEOUT)
+
+
+def warn_of_unknown_variables() -> None:
+    for name in os.environ:
+        if name.upper().startswith("TORCH_OVERRIDE") and name not in _VARIABLES:
+            warnings.warn(
+                f"{name} is no setting of torch_overrides, and is ignored. "
+                f"The settings are: {', '.join(_VARIABLES)}.",
+                stacklevel=1,
+            )
 
 
 def disabled_names(known: Collection[str]) -> set[str]:

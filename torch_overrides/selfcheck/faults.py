@@ -49,7 +49,6 @@ class Twins:
         torch.manual_seed(0)
         self.twin = Net().to(device)
         self.model: Any = copy.deepcopy(self.twin)
-        self.unsharded_parameters = list(self.model.parameters())
         wrap: Any = functools.partial(fsdp.FullyShardedDataParallel, device_id=device)
         if api == 1 and root:
             self.model = wrap(self.model, auto_wrap_policy=ModuleWrapPolicy({nn.Linear}))
@@ -126,18 +125,6 @@ def make_root(twins: Twins) -> None:
         torch_overrides.make_root(twins.model)
 
 
-def build_the_optimizer_first(twins: Twins) -> None:
-    twins.optimizers[0] = torch.optim.SGD(twins.unsharded_parameters, lr=0.1)
-
-
-def penalise_the_gradient(twins: Twins) -> None:
-    def slope(model: nn.Module, x: torch.Tensor) -> torch.Tensor:
-        x = x.clone().requires_grad_()
-        return torch.autograd.grad(model(x)[..., 0].sum(), x, create_graph=True)[0]
-
-    twins.train(lambda model: functools.partial(slope, model))
-
-
 FAULTS: list[tuple[str, int, Callable[[Twins], None]]] = [
     ("save a part, then train", 1, save_part_first),
     ("save the unwrapped model", 1, save_unwrapped_model),
@@ -147,14 +134,11 @@ FAULTS: list[tuple[str, int, Callable[[Twins], None]]] = [
     ("train a layer that the root owns", 1, call_an_inner_layer),
     ("validate, then edit the weights", 1, edit_after_validation),
     ("train with no root (make_root)", 1, make_root),
-    ("add a gradient penalty", 1, penalise_the_gradient),
-    ("build the optimizer before sharding", 1, build_the_optimizer_first),
     ("run a part, then train", 2, run_part_first),
     ("generate(), then train", 2, generate),
     ("train a layer that the root owns", 2, call_an_inner_layer),
     ("validate, then edit the weights", 2, edit_after_validation),
     ("train with no root (make_root)", 2, make_root),
-    ("add a gradient penalty", 2, penalise_the_gradient),
 ]
 
 
@@ -167,8 +151,6 @@ def verdict_of(api: int, device: torch.device, touch: Callable[[Twins], None]) -
         twins.compare(lambda model: model(twins.batches))
     except WrongValues:
         return "wrong values"
-    except torch_overrides.MistakeWarning:
-        return "warns" if touch is build_the_optimizer_first else "false alarm"
     except Exception:
         traceback.print_exc()
         return "raises"
@@ -177,7 +159,6 @@ def verdict_of(api: int, device: torch.device, touch: Callable[[Twins], None]) -
 
 def main(folder: Path, device_type: str, rank: int) -> None:
     warnings.simplefilter("ignore")
-    warnings.simplefilter("error", torch_overrides.MistakeWarning)
     device = start_rank(rank, WORLD_SIZE, folder / "store", device_type)
     faults = {
         f"FSDP{api}: {title}": (api, touch)

@@ -39,7 +39,7 @@ def check(device_type: str = "cpu") -> int:
         print(
             f"{name:{width}}  {stock.get(name, 'did not run'):14}{patched.get(name, 'did not run')}"
         )
-    remaining = [name for name in names if patched.get(name) not in ("ok", "warns")]
+    remaining = [name for name in names if patched.get(name) != "ok"]
     if remaining or not names:
         print(errors, file=sys.stderr)
         print(

@@ -49,8 +49,7 @@ class Unit(abc.ABC):
         """What it shares with the units that were initialised together with it."""
         self.number = ""
         """Tells apart units of one module class: "2" for the second that was built, and "2.1" for
-        the first deep copy of that. It is empty if the unit was built before the overrides
-        applied."""
+        the first deep copy of that."""
 
     @property
     def module(self) -> nn.Module:

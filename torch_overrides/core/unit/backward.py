@@ -27,12 +27,8 @@ class Backward(abc.ABC):
         """Run FSDP's pre-backward hook, which unshards the unit, unless it has already run."""
 
     @abc.abstractmethod
-    def keep_unsharded(self) -> None:
-        """As ``prepare``, and neither reshard nor reduce until this backward ends."""
-
-    @abc.abstractmethod
-    def return_to_forward(self, backward_follows: bool) -> None:
-        """Make the unit idle after a ``torch.autograd.grad`` inside another unit's forward."""
+    def join_on_gradient(self) -> None:
+        """Have a backward reduce the weights' gradients, even if it comes past FSDP's hooks."""
 
     @abc.abstractmethod
     def has_post_backward_hook(self) -> bool:

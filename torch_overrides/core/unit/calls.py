@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import abc
 import contextlib
-import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
+import torch
 import torch.distributed as dist
 from torch import nn
 
@@ -30,6 +30,12 @@ class UnitRef:
         """None once the user has dropped the unit and made one of its children the root."""
 
 
+class Scope(Protocol):
+    """A method that keeps its unit unsharded from its first inner call until it returns."""
+
+    def meet_once(self, process_groups: list[dist.ProcessGroup]) -> None: ...
+
+
 class Calls(abc.ABC):
     """Runs inner calls for a unit, as ``unit.calls``.
 
@@ -47,20 +53,25 @@ class Calls(abc.ABC):
         """Called with the output of each call, which the modules' forward hooks do not see."""
         self.has_met_to_reduce = False
         """Whether all ranks have met in a backward through an inner call. They meet only once."""
-        self.running = 0
-        """How many inner calls are running, on all threads."""
-        self.lock = threading.RLock()
-        """Held while a call updates ``running`` and ``paused_units``."""
-        self.paused_units: dict[Unit, None] = {}
-        """The units whose watch the running calls have paused, as an ordered set."""
+        self.has_had_inner_calls = False
+        self.scope: Scope | None = None
+        """The running ``generate()``, if any."""
 
     @abc.abstractmethod
     def can_run_directly(self) -> bool:
         """Return whether the unit's modules can be called now without any preparation."""
 
     @abc.abstractmethod
-    def has_full_weights(self) -> bool:
-        """Return whether its modules could compute with their weights now, on stock torch too."""
+    def param_dtype(self) -> torch.dtype | None:
+        """Return the dtype in which the unit computes under mixed precision."""
+
+    @abc.abstractmethod
+    def weight_dtypes(self, module: nn.Module) -> set[torch.dtype]:
+        """Return the dtypes in which a call of ``module`` would compute now."""
+
+    @abc.abstractmethod
+    def can_run_as_on_stock(self) -> bool:
+        """Return whether the weights are whole, and FSDP could reduce any gradient they get."""
 
     @abc.abstractmethod
     def process_groups_to_unshard_on(self, module: nn.Module) -> list[dist.ProcessGroup]:
@@ -71,21 +82,13 @@ class Calls(abc.ABC):
         """Run ``body`` with everything that FSDP does before and after the unit's forward."""
 
     @abc.abstractmethod
-    def run_unsharded(self, body: Body, tensors: list[Any]) -> Any:
-        """Run ``body`` with the weights unsharded, changing as little else as the API allows."""
+    def run_inner(self, module: nn.Module, body: Body, tensors: list[Any]) -> Any:
+        """As ``run_as_forward``, for a call of ``module``: cast nothing, and prefetch nothing."""
 
     @abc.abstractmethod
-    def run_inner(self, module: nn.Module, body: Body, tensors: list[Any]) -> Any:
-        """Run ``body``, a call of ``module``, with its inputs cast as the forward would."""
+    def run_as_on_stock(self, body: Body, tensors: list[Any]) -> Any:
+        """Run ``body`` on the whole weights as they are, and see to its backward."""
 
     @abc.abstractmethod
     def staying_unsharded(self) -> contextlib.AbstractContextManager[None]:
         """Put off resharding, over any number of calls, until this context ends."""
-
-    @abc.abstractmethod
-    def prepare_backward_of(self, output: Any) -> Any:
-        """Have a backward through ``output`` unshard the unit first, and return the output.
-
-        This is for weights that were used as tensors within ``staying_unsharded``, outside any
-        module call.
-        """

@@ -3,22 +3,10 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable
-
-from ..module_hooks import do_nothing
 
 
 class Forward(abc.ABC):
     """A unit's forward state, as ``unit.forward``."""
-
-    def __init__(self) -> None:
-        self.stays_unsharded = False
-        """Whether the unit skips resharding after forward, although it is not a root."""
-        self.checks_left = {False: 0, True: 0}
-        """How many more forwards ``check_arguments`` is to see, by ``torch.is_grad_enabled()``."""
-        self.check_arguments: Callable[..., None] = do_nothing
-        """Checks one forward for mistakes. It takes the unit, the caller's ``(args, kwargs)``,
-        the ``(args, kwargs)`` that FSDP passed on to the module, and the output."""
 
     @abc.abstractmethod
     def is_running(self) -> bool:

@@ -46,11 +46,12 @@ class UnitCopy(abc.ABC):
         Call this once the modules' attributes have been copied.
         """
 
-    def link_to_other_copies(self) -> None:  # noqa: B027
+    def link_to_other_copies(self) -> bool:
         """Point references to other units, such as FSDP2's prefetch lists, at their copies.
 
-        Call this again whenever more units have been copied.
+        Return whether all have been copied. If not, call this again when more units have been.
         """
+        return True
 
 
 class FullParams(abc.ABC):
@@ -69,13 +70,6 @@ class FullParams(abc.ABC):
     @abc.abstractmethod
     def bypassing_fsdp(self) -> contextlib.AbstractContextManager[None]:
         """Keep FSDP from casting, unsharding or resharding, and from replacing the weights."""
-
-    @abc.abstractmethod
-    def editing(self, caller: str, override: str) -> contextlib.AbstractContextManager[Any]:
-        """Give the modules editable weights in full precision and shape, and keep the edits.
-
-        ``caller`` and ``override`` are named in the error if the other ranks do not come.
-        """
 
     @abc.abstractmethod
     def saving_on_every_rank(self, full_on_each: bool) -> contextlib.AbstractContextManager[Any]:

@@ -46,9 +46,5 @@ class Gradients(abc.ABC):
         """Return whether a backward that FSDP missed left gradients on unsharded parameters."""
 
     @abc.abstractmethod
-    def reduce(self) -> None:
-        """Reduce the gradients that ``are_unreduced`` found. Every rank must call this."""
-
-    @abc.abstractmethod
     def no_sync(self) -> contextlib.AbstractContextManager[Any]:
         """Keep the gradients of this unit, and of those below it, local."""

@@ -57,17 +57,6 @@ class Params(abc.ABC):
         """Return whether the shards are plain 1-D tensors with only this rank's elements."""
 
     @abc.abstractmethod
-    def point_at_shards(self) -> bool:
-        """Return whether the parameters in ``sharded()`` point at the local shards now.
-
-        During a pass, FSDP1's point at unsharded memory instead.
-        """
-
-    @abc.abstractmethod
-    def are_aliased(self) -> bool:
-        """Return whether a tensor other than FSDP's own shares a shard's memory."""
-
-    @abc.abstractmethod
     def still_owns(self, info: ParamInfo) -> bool:
         """Return False once the user has set that attribute to a parameter of their own."""
 

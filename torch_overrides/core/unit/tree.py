@@ -29,6 +29,10 @@ class Tree(Generic[U]):
         """The units that the running backward has reached, with all below them."""
         self.unsynced: weakref.WeakKeyDictionary[U, None] = weakref.WeakKeyDictionary()
         """The units with gradients left by no_sync, in an order that all ranks share."""
+        self.has_cast_where_refused = False
+        """Whether core/casting.py has cast an operand, which a recomputation must then do too."""
+        self.checked_backward = -1
+        """The id of the last backward that was checked for gradients of FSDP1's shards."""
         self.failed_backward: str | None = None
         """The path of the model whose backward raised, until the next forward has warned of it."""
 

@@ -10,14 +10,13 @@ of a gradient. A forward that raises leaves its units as the forward on the othe
 exception is a forward that has resharded nothing yet: it reshards nothing when it raises either,
 because stock torch lets that rank repeat it alone.
 
-The unsharded parameters of a kept unit may go stale. The watch (features/watch/) detects that
-before their next use; we never reshard just to prevent it.
+The unsharded parameters of a kept unit may go stale. features/kept/ detects that before their next
+use; we never reshard just to prevent it, except in a deep copy, which stock torch does not have.
 """
 
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -30,8 +29,22 @@ class Unsharded(abc.ABC):
         self.user_asked_for_them = False
         """Whether the user unsharded the unit, by a summon or ``unshard()``. Torch's rules for
         edits then apply."""
-        self.watch: Any = None
-        """The ``Watch`` of features/watch/, which must live exactly as long as the unit."""
+        self.versions: Any = None
+        """The ``Versions`` of features/kept/, while the unit is kept."""
+        self.is_of_a_copy = False
+
+    def write_back(self) -> None:
+        """Carry edits of the unsharded parameters to the shards, which are about to be read."""
+        if self.versions is not None:
+            self.versions.write_back()
+
+    def before_reshard(self) -> None:
+        versions, self.versions = self.versions, None
+        if versions is not None:
+            versions.end()
+
+    def reshard_a_copy(self) -> None:  # noqa: B027
+        """After inference, have a deep copy's ``parameters()`` yield shards again, for an EMA."""
 
     @abc.abstractmethod
     def filter_kept(self, units: list[Any]) -> list[Any]:
@@ -50,5 +63,16 @@ class Unsharded(abc.ABC):
         """Reshard the unit, unless a pass is using it. This never communicates."""
 
     @abc.abstractmethod
-    def call_before_reshard(self, callback: Callable[[], None]) -> None:
-        """Have ``callback`` run once if the user reshards the unit between passes."""
+    def announce_reshard(self) -> None:
+        """Have ``before_reshard`` called just before the unsharded memory is next freed."""
+
+    @abc.abstractmethod
+    def count_shard_edits(self) -> list[tuple[object, object]]:
+        """Return two values for each of ``Params.weights``, which change as its shard is edited.
+
+        The first also holds across a pass. The second is changed by FSDP itself.
+        """
+
+    @abc.abstractmethod
+    def count_edits(self) -> list[object]:
+        """Return, for each of ``Params.weights``, what changes with its unsharded parameter."""

@@ -12,28 +12,28 @@ import torch
 if TYPE_CHECKING:
     from . import Unit
 
-CAN_COUNT_SHARING = hasattr(torch._C, "_storage_Use_Count")
-"""Whether torch counts a storage's users. Older releases do so in their CUDA builds only."""
-
 _by_parameter: weakref.WeakValueDictionary[int, ShardedWeight] = weakref.WeakValueDictionary()
 
 
 class ShardedWeight(abc.ABC):
     """One weight of a unit. Its local shard is the elements of it that this rank holds."""
 
-    shards_can_look_full = False
-    """Whether the shard may have the full weight's type and shape on some ranks only."""
-
     def __init__(self, unit: Unit) -> None:
         self.unit = unit
-        self.data_aliases: list[weakref.ref[torch.Tensor]] = []
-        """The tensors that ``parameter.data`` has returned. Each has its own version counter."""
+        with torch.inference_mode(False):
+            self.shard_edits, self.unsharded_edits = torch.empty(0), torch.empty(0)
+        """Empty tensors whose version counters count the edits that the parameters' own miss."""
+        self.data_aliases: weakref.WeakValueDictionary[int, torch.Tensor] | None = None
+        """What ``parameter.data`` has returned, where FSDP1 would write over such a backup."""
         self.hooks_from_before_sharding: list[Sized] = []
         """The tables of gradient hooks that the parameter had before FSDP replaced it."""
 
     def register(self) -> None:
         """Have ``weight_of`` find this weight. Call it again if the parameter is replaced."""
         _by_parameter[id(self.parameter)] = self
+
+    def register_flat_parameter(self, flat_param: torch.Tensor) -> None:
+        _by_parameter[id(flat_param)] = self
 
     @property
     @abc.abstractmethod
@@ -49,11 +49,6 @@ class ShardedWeight(abc.ABC):
     @abc.abstractmethod
     def shape(self) -> torch.Size:
         """The shape of the full weight."""
-
-    @property
-    @abc.abstractmethod
-    def span(self) -> tuple[object, ...]:
-        """A key that is equal for two weights if this rank holds the same elements of both."""
 
     @abc.abstractmethod
     def local_shard(self) -> torch.Tensor:
@@ -77,35 +72,33 @@ class ShardedWeight(abc.ABC):
         This never communicates.
         """
 
-    @abc.abstractmethod
-    def is_resharded(self) -> bool:
-        """Return whether the weight is in its sharded state now."""
+    @property
+    def unsharded(self) -> torch.Tensor | None:
+        """The unsharded parameter, if the unit has one that outlives its passes."""
+        return None
 
-    @abc.abstractmethod
-    def unsharded_version(self) -> int:
-        """Return a count, from 0, that rises with in-place edits of the unsharded parameter."""
+    def register_unsharded(self) -> None:
+        """Have ``weight_behind`` find this weight."""
+        _by_parameter[id(self.unsharded)] = self
 
-    @abc.abstractmethod
-    def is_sharded_alike(self, tensor: torch.Tensor) -> bool:
-        """Return whether ``tensor`` is a shard like this weight's own.
+    def was_converted(self) -> bool:
+        """Return whether the user has given the unsharded parameter another shape or dtype."""
+        return False
 
-        Torch would refuse an operation that mixes such a tensor with the unsharded parameter.
-        """
+    def take_assignment(self) -> None:  # noqa: B027
+        """After ``unsharded.data = value``, move the value to what the next all-gather fills."""
 
-    @abc.abstractmethod
-    def as_shard(self, local_shard: torch.Tensor) -> torch.Tensor:
-        """Give ``local_shard`` the shard's type, a DTensor on FSDP2, without copying its data."""
 
-    @abc.abstractmethod
-    def assign_shard(self, value: torch.Tensor) -> None:
-        """Do ``shard.data = value``, so that the next all-gather sends the new values."""
-
-    @abc.abstractmethod
-    def assign_unsharded(self, unsharded: torch.Tensor, value: torch.Tensor) -> None:
-        """Do ``unsharded.data = value``, so that the next forward uses the new values."""
-
-    def reattach_unsharded(self) -> None:  # noqa: B027
-        """Undo ``assign_unsharded``: point the parameter at what the next all-gather fills."""
+def weight_behind(unsharded: torch.Tensor) -> ShardedWeight | None:
+    """Return the weight whose unsharded parameter this is, or None for any other tensor."""
+    if (weight := _by_parameter.get(id(unsharded))) is not None:
+        return weight if weight.unsharded is unsharded else None
+    # FSDP1's are views of the flat parameter.
+    weight = None if unsharded._base is None else _by_parameter.get(id(unsharded._base))
+    views = (
+        [] if weight is None else zip(weight.unit.params.weights, weight.unit.unsharded.params())
+    )
+    return next((weight for weight, view in views if view is unsharded), None)
 
 
 def weight_of(parameter: torch.Tensor) -> ShardedWeight | None:
@@ -114,12 +107,10 @@ def weight_of(parameter: torch.Tensor) -> ShardedWeight | None:
     return weight if weight is not None and weight.parameter is parameter else None
 
 
-def count_tensors_sharing(tensor: torch.Tensor) -> int:
-    """Return how many tensors share the memory of ``tensor``, itself included.
-
-    Without ``CAN_COUNT_SHARING``, return 1.
-    """
-    if not CAN_COUNT_SHARING:
-        return 1
-    storage = tensor.untyped_storage()
-    return torch._C._storage_Use_Count(storage._cdata) - 1  # less this Python object
+def weights_among(params: list[torch.Tensor]) -> dict[Unit, list[ShardedWeight]]:
+    """Return the weights whose sharded parameters are in ``params``, by unit."""
+    found: dict[Unit, list[ShardedWeight]] = {}
+    for weight in map(weight_of, params):
+        if weight is not None:
+            found.setdefault(weight.unit, []).append(weight)
+    return found

@@ -9,25 +9,24 @@ from __future__ import annotations
 
 import copy
 import copyreg
-import functools
 
 from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
-from ...core.registry import UNITS, unwrapped
+from ...core.registry import UNITS, is_wrapper, unwrapped
 from ...core.unit import Unit
 from ...core.unit.full_params import Memo
 from ...patching.patcher import Patcher
-from ..interception import is_wrapper
-from ..make_root.root import root_of
+from ..make_root.root import CLASS_LISTENERS, root_of
 from .model_copy import ModelCopy
 
 _COPIERS: dict[type, object] = copy._deepcopy_dispatch  # type: ignore[attr-defined]
 
 
 def install(patcher: Patcher) -> None:
-    UNITS.class_listeners.append(_register_copier)
-    patcher.on_revert(functools.partial(UNITS.class_listeners.remove, _register_copier))
+    patcher.on_revert(UNITS.subscribe_to_fsdp2_classes(_register_copier))
+    CLASS_LISTENERS.append(_register_copier)
+    patcher.on_revert(CLASS_LISTENERS.clear)
     patcher.on_revert(_unregister_copiers)
     patcher.on_revert(UNITS.subscribe(_register_copiers_for))
 

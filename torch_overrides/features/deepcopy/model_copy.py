@@ -8,6 +8,7 @@ copies are made units, the innermost first.
 from __future__ import annotations
 
 import copy
+import functools
 import weakref
 from typing import Any
 
@@ -16,16 +17,16 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
+from ...core.interception import intercept, interceptors_of, remove_interceptors
 from ...core.module_hooks import FORWARD_TABLES, function_of, sharding_hooks
-from ...core.passes import is_between_passes, pause_watching, resume_watching
+from ...core.passes import is_between_passes
 from ...core.registry import UNITS, walk
 from ...core.unit import Unit
 from ...core.unit.full_params import Memo, UnitCopy
-from ..interception import Interceptor, intercept
+from ..kept import state_dicts
 from ..make_root.root import ROOT, root_of
 from ..methods import run_registered
 from .closures import check_when_finished, refuse_closures
-from .state_dicts import allow_foreach_over_values, write_edits_through
 
 _SHARDING_MARKS = ("__composable_api", "_is_fsdp_managed_module", "_fsdp_use_orig_params")
 """The prefixes of the attributes that FSDP puts on the user's modules."""
@@ -47,6 +48,8 @@ class ModelCopy:
     def __init__(self, memo: Memo) -> None:
         self._memo = memo
         self._copies: dict[Unit, UnitCopy] = {}
+        self._unlinked: list[UnitCopy] = []
+        """The finished copies that refer to units which have not been copied yet."""
         self._reached: dict[int, nn.Module] = {}
         """The modules whose copies are yet to be finished."""
         self._empty: list[nn.Module] = []
@@ -96,12 +99,10 @@ class ModelCopy:
                 self._start_unit(unit)
 
     def _start_unit(self, unit: Unit) -> None:
-        pause_watching([unit])  # this writes edits of unsharded parameters to the local shards
-        try:
-            with torch.inference_mode(False), torch.no_grad():
-                self._copies[unit] = unit.full_params.start_copy(self._memo)
-        finally:
-            resume_watching([unit])
+        state_dicts.write_back([unit])
+        unit.unsharded.write_back()
+        with torch.inference_mode(False), torch.no_grad():
+            self._copies[unit] = unit.full_params.start_copy(self._memo)
         for sibling in unit.modules:  # fully_shard([a, b]) makes one unit of both
             if id(sibling) not in self._memo:
                 self._start(sibling)
@@ -169,14 +170,14 @@ class ModelCopy:
             and (old not in UNITS or isinstance(new, type(old)) or isinstance(old, type(new)))
         ]
         for old, new in pairs:
-            _drop_what_sharding_added(old, new, is_plain=_is_summoned(old))
+            _drop_what_sharding_added(new, is_plain=_is_summoned(old))
         units = dict.fromkeys(UNITS.of(old) for old, _ in pairs)
         sharded = [unit for unit in units if unit is not None and unit in self._copies]
         with torch.inference_mode(False):
             for unit in sorted(sharded, key=lambda unit: -len(unit.ancestors())):
                 self._finish_unit(unit)
-        for unit_copy in self._copies.values():
-            unit_copy.link_to_other_copies()
+        copies = (*self._unlinked, *(self._copies[unit] for unit in sharded))
+        self._unlinked = [each for each in copies if not each.link_to_other_copies()]
         for old, new in pairs:
             if not _is_summoned(old):
                 self._copy_registered_methods_and_root(old, new)
@@ -186,16 +187,12 @@ class ModelCopy:
     def _finish_unit(self, unit: Unit) -> None:
         _copies_made[unit] = _copies_made.get(unit, 0) + 1
         copied = self._copies[unit].finish(f"{unit.number}.{_copies_made[unit]}")
-        copied.full_params.on_state_dict = write_edits_through
-        if unit.params.are_dtensors and not any(up in self._copies for up in unit.ancestors()):
-            for module in copied.modules:
-                module._register_state_dict_hook(allow_foreach_over_values)
+        copied.unsharded.is_of_a_copy = True
+        copied.full_params.on_state_dict = functools.partial(state_dicts.follow, copied)
 
     def _copy_registered_methods_and_root(self, old: nn.Module, new: nn.Module) -> None:
-        for name, method in vars(old).items():
-            if any(
-                interceptor.handler is run_registered for interceptor in _interceptors_of(method)
-            ):
+        for name, method in interceptors_of(vars(old)).items():
+            if method.handler is run_registered:
                 intercept(new, name, run_registered)
         if (root := root_of(old)) is not None:
             root.copy_to(new, copy.deepcopy(root.ignored, self._memo))
@@ -215,17 +212,10 @@ def _plain_class(module: nn.Module) -> type:
     return next(cls for cls in type(module).__mro__ if not is_sharded(cls))
 
 
-def _interceptors_of(method: object) -> list[Interceptor]:
-    """Return the interceptors that are stacked on one method, the outermost first."""
-    return [method, *_interceptors_of(method.previous)] if isinstance(method, Interceptor) else []
-
-
-def _drop_what_sharding_added(old: nn.Module, new: nn.Module, is_plain: bool) -> None:
+def _drop_what_sharding_added(new: nn.Module, is_plain: bool) -> None:
     for table, key in sharding_hooks(new):
         del table[key]
-    for name, method in vars(old).items():
-        if (interceptors := _interceptors_of(method)) and interceptors[-1].previous is None:
-            vars(new).pop(name, None)  # the interceptor was copied as the class's method, bound
+    remove_interceptors(vars(new))  # a class that copies its own ``__dict__`` has kept them
     if is_plain:
         for name in [name for name in vars(new) if name.startswith(_SHARDING_MARKS)]:
             del vars(new)[name]

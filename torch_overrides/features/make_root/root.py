@@ -5,12 +5,14 @@ from __future__ import annotations
 import functools
 import warnings
 import weakref
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
+from ...core.interception import intercept_call, stop_intercepting_call
 from ...core.meeting import meet
 from ...core.module_hooks import do_nothing
 from ...core.ranks import data_parallel_around, raise_together
@@ -23,13 +25,14 @@ from ...core.unit.params import DataParallel
 from ...patching.activation import ACTIVATION
 from ...patching.category import MistakeWarning
 from ...patching.patcher import Patcher
-from ..interception import intercept, stop_intercepting
 from ..requirements import require_for
 from . import survey
 from .reducer import BUCKET_BYTES, Reducer
 
 Model = TypeVar("Model", bound=nn.Module)
 ROOT = "_overrides_root"
+CLASS_LISTENERS: list[Callable[[type], None]] = []
+"""Called with the class of each model that gets a ``MadeRoot``."""
 _made_roots: weakref.WeakSet[MadeRoot] = weakref.WeakSet()
 
 
@@ -110,7 +113,7 @@ class MadeRoot:
             self._changes.on_revert(
                 functools.partial(unit.calls.output_hooks.remove, self._join_on_backward)
             )
-        for listener in UNITS.class_listeners:
+        for listener in CLASS_LISTENERS:
             listener(type(model))
         _made_roots.add(self)
         if _dissolve_all not in ACTIVATION.later_changes:
@@ -128,10 +131,8 @@ class MadeRoot:
         ]
         handler = functools.partial(self._run, stand_in)
         for module in (model, *containers):
-            intercept(module, "forward", handler)
-            self._changes.on_revert(
-                functools.partial(stop_intercepting, module, "forward", handler)
-            )
+            intercept_call(module, handler)
+            self._changes.on_revert(functools.partial(stop_intercepting_call, module))
         for top in tops:
             before = stand_in.before_top_unit
             hook = top.register_forward_pre_hook(before, prepend=True, with_kwargs=True)
@@ -229,14 +230,14 @@ class MadeRoot:
             )
 
     def _run(self, stand_in: StandIn, _module: nn.Module, body: Body, tensors: list[Any]) -> Any:
-        if stand_in.unit.full_params.are_summoned_as_plain:
+        if stand_in.unit.full_params.are_summoned_as_plain or root_of(self.model) is not self:
             return body(tensors)
         if stand_in.unit.tree.running_pass is None:
             self._warn_of_new_parameters()
         return self._join_on_backward(stand_in.run(lambda: body(tensors)))
 
     def _after_unit(self, module: nn.Module, _args: Any, output: Any) -> None:
-        forward = self.stand_in and self.stand_in.unit.tree.running_pass
+        forward = None if self.stand_in is None else self.stand_in.unit.tree.running_pass
         if forward is not None and forward.entry.nesting.is_stand_in:
             return
         # The units are being called on their own. A second call of the same unit marks a new step.

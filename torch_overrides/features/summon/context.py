@@ -68,6 +68,25 @@ def _leave(edits: list[Edits], data_parallel: DataParallel | None, caller: str) 
         keep_edits(edits, data_parallel, caller)
 
 
+def has_flat_shards(module: nn.Module) -> bool:
+    """Whether computing with the weights of ``module`` would now use FSDP1's flat local shards."""
+    return any(
+        unit.params.are_flat() and not unit.unsharded.user_asked_for_them and unit.is_idle()
+        for unit, _ in UNITS.owners(module)
+    )
+
+
+def editable_weights(layer: nn.Module) -> contextlib.AbstractContextManager[None]:
+    """Let code that knows nothing of FSDP compute with the weights of ``layer``, and edit them."""
+    if has_flat_shards(layer):
+        return summon_full_params(layer)
+    # DTensors compute as full weights do, but not together with unsharded parameters.
+    for unit, _ in UNITS.owners(layer):
+        if unit.is_idle() and not unit.unsharded.user_asked_for_them:
+            unit.unsharded.reshard()
+    return contextlib.nullcontext()
+
+
 def lacks_full_weights(module: nn.Module) -> bool:
     """Whether a state dict of ``module`` would now lack whole, plain weights on stock torch."""
     outside = [unit for unit, _ in UNITS.owners_outside(module)]

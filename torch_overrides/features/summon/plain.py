@@ -18,6 +18,7 @@ from ...core.tracing import recorded
 from ...core.unit import Unit
 from ...core.unit.params import ParamInfo
 from ...patching.patcher import temporarily
+from ..kept import state_dicts
 
 
 class PlainWeights:
@@ -34,8 +35,8 @@ class PlainWeights:
 
     @classmethod
     def all_gather(cls, unit: Unit) -> PlainWeights:
-        pause_watching([unit])  # this writes edits of unsharded parameters to the local shards
-        resume_watching([unit])
+        state_dicts.write_back([unit])
+        unit.unsharded.write_back()
         with recorded("all_gather", unit.path), torch.inference_mode(False), torch.no_grad():
             return cls(unit, unit.full_params.all_gather())
 

@@ -90,6 +90,7 @@ def units_in(module: nn.Module) -> list[Fsdp1Unit]:
 def unit_of(fsdp: object) -> Any:
     """Return the ``Fsdp1Unit`` of a FullyShardedDataParallel instance.
 
-    Return None for a state of the composable FSDP1 that torch 2.5 and earlier have.
+    Return None if it was built while the overrides were off, and for a state of the composable
+    FSDP1 that torch 2.5 and earlier have.
     """
     return fsdp.__dict__.get(UNIT)

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import TYPE_CHECKING
 
 import torch
 from torch.autograd.graph import Node
 from torch.distributed.fsdp import _runtime_utils
 from torch.distributed.fsdp._common_utils import HandleTrainingState, TrainingState
+from torch.utils.hooks import RemovableHandle
 
-from ...core.backward import GRAD_CALL
+from ...core.meeting import meet_to_reduce
 from ...core.tensors import in_backward
 from ...core.unit.backward import Backward
 from ..handles import HOOK_STATE, handles_of, is_unsharded, reshards_after_forward
@@ -22,8 +24,9 @@ class Fsdp1Backward(Backward):
     def __init__(self, unit: Fsdp1Unit) -> None:
         super().__init__()
         self._unit, self._fsdp = unit, unit.fsdp
-        self.reduces_at_the_end = False
-        """Whether ``keep_unsharded`` has removed the post-backward hook, which would reduce."""
+        self.may_be_alone = False
+        """Whether an inner call awaits a backward that one rank could run alone on stock torch."""
+        self._gradient_hook: RemovableHandle | None = None
         self.has_hook_on_a_leaf = False
         """Whether the unit is frozen, and its post-backward hook is on an input that is a leaf."""
 
@@ -37,17 +40,30 @@ class Fsdp1Backward(Backward):
         fsdp = self._fsdp
         _runtime_utils._pre_backward_hook(fsdp, fsdp, fsdp._handle, None)
 
-    def keep_unsharded(self) -> None:
-        handle = self._fsdp._handle
-        # Torch 2.2 reshards a frozen unit without changing its training state.
-        has_resharded = handle._ran_pre_backward_hook and handle.needs_unshard()
-        if has_resharded or handle._training_state is HandleTrainingState.BACKWARD_POST:
-            self.reopen()
-        self.prepare()
-        if self._unit.tree.running_pass is not None:
-            return  # it is a torch.autograd.grad, which reduces nothing
-        self.remove_post_backward_hook()
-        self.reduces_at_the_end = True
+    def join_on_gradient(self) -> None:
+        flat_param, reference = self._fsdp._handle.flat_param, weakref.ref(self._unit)
+
+        @torch.utils.hooks.unserializable_hook
+        def join(_gradient: torch.Tensor) -> None:
+            if (unit := reference()) is not None:
+                unit.backward._join()
+
+        if self._gradient_hook is None and flat_param.requires_grad:
+            self._gradient_hook = flat_param.register_hook(join)
+
+    def _join(self) -> None:
+        """Prepare the unit just before its gradient is accumulated, unless FSDP's hook has."""
+        is_prepared = self._fsdp._handle._training_state is not HandleTrainingState.IDLE
+        if (self.may_be_alone or not is_prepared) and self._fsdp._sync_gradients:
+            meet_to_reduce(self._unit)
+        if not is_prepared:
+            self._fsdp._handle._ran_pre_backward_hook = False
+            self.prepare()
+
+    def stop_joining(self) -> None:
+        if self._gradient_hook is not None:
+            self._gradient_hook.remove()
+        self._gradient_hook, self.may_be_alone = None, False
 
     def remove_post_backward_hook(self) -> None:
         flat_param, self.has_hook_on_a_leaf = self._fsdp._handle.flat_param, False
@@ -68,6 +84,7 @@ class Fsdp1Backward(Backward):
         fsdp.training_state = TrainingState.IDLE
 
     def return_to_forward(self, backward_follows: bool) -> None:
+        """Make the unit idle after a ``torch.autograd.grad`` inside another unit's forward."""
         for handle in handles_of([self._unit]):
             # If a backward follows, stock torch leaves the unit unsharded for it too.
             self._unit.make_idle(free=not backward_follows and reshards_after_forward(handle))
@@ -90,7 +107,6 @@ class Fsdp1Backward(Backward):
         for unit in tree.in_backward:
             unit.make_idle()
             unit.backward.cancel()
-            unit.backward.reduces_at_the_end = False
             for flat_param in (handle.flat_param for handle in handles_of([unit])):
                 flat_param.__dict__.pop("_saved_grad_shard", None)
                 flat_param._post_backward_called = False  # type: ignore[attr-defined]
@@ -106,17 +122,6 @@ class Fsdp1Backward(Backward):
         """Return the AccumulateGrad that has the hook. A frozen unit's hook is on its inputs."""
         hook_state = self._fsdp._handle.flat_param.__dict__.get(HOOK_STATE, ())
         return hook_state[0] if len(hook_state) == 2 else None
-
-    def will_reach_the_first_forward(self) -> bool:
-        """Return whether the running backward has yet to come to the post-backward hook.
-
-        Under mixed precision each forward has an AccumulateGrad, and only the first has the hook.
-        """
-        node = self.node_with_post_backward_hook()
-        if node is None or GRAD_CALL.reached is not None:
-            return False
-        is_elsewhere = node is not torch._C._current_autograd_node()
-        return is_elsewhere and torch._C._will_engine_execute_node(node)
 
     def cancel(self) -> None:
         handle = self._fsdp._handle

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import weakref
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -12,15 +11,19 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import _runtime_utils
-from torch.distributed.fsdp._common_utils import TrainingState
+from torch.distributed.fsdp._common_utils import HandleTrainingState, TrainingState
 from torch.distributed.fsdp._flat_param import FlatParamHandle
-from torch.utils.hooks import RemovableHandle
 
-from ...core.backward import hook_hidden_outputs, next_node_number, nodes_of
-from ...core.meeting import meet_to_reduce
+from ...core.backward import (
+    call_before_backward,
+    hook_hidden_outputs,
+    next_node_number,
+    nodes_of,
+    unshard_if_needed,
+)
 from ...core.passes import BackwardSetup, pause_watching, resume_watching
 from ...core.registry import UNITS
-from ...core.tensors import in_backward, tensors_in
+from ...core.tensors import in_autograd_grad, in_backward, on_device, tensors_in
 from ...core.unit.calls import Body, Calls
 from ...patching.patcher import temporarily
 from ..handles import (
@@ -30,35 +33,44 @@ from ..handles import (
     reshards_after_forward,
     storage_is_current,
 )
-from .inner_call import ONE_RANKS_CALL, InnerCall, is_differentiated_by_torch_func
 
 if TYPE_CHECKING:
     from . import Fsdp1Unit
 
 
 class Fsdp1Calls(Calls):
-    entry_override = "fsdp1_entry"
+    entry_override = "fsdp1_summon"  # which needs fsdp1_entry
     torch_registers_methods = False
 
     def __init__(self, unit: Fsdp1Unit) -> None:
         super().__init__(unit)
         self._unit, self._fsdp = unit, unit.fsdp
-        self.runs_inner_module = False
+        self.inner_call: nn.Module | None = None
+        """The module that FSDP's forward is running in place of the wrapped one."""
+
+    @property
+    def runs_inner_module(self) -> bool:
         """Whether the running forward is only that of a module inside the unit."""
-        self.inner_call: InnerCall | None = None
-        """The inner call that FSDP's forward is running in place of the module."""
-        self._meeting_hook: RemovableHandle | None = None
-        """A gradient hook on the flat parameter that meets the other ranks before the reduction.
-        An inner call registers it. It goes if a usual forward has the unit reduce anyway."""
+        return self.inner_call is not None and self.inner_call is not self._unit.module
 
     def can_run_directly(self) -> bool:
-        unit = self._unit
-        if unit.forward.is_running() or unit.full_params.are_summoned_as_plain:
+        unit, handle = self._unit, self._fsdp._handle
+        if handle is None or handle._training_state is HandleTrainingState.FORWARD:
             return True
-        return unit.full_params.are_summoned() and len(unit.subtree()) == 1
+        return unit.full_params.are_summoned_as_plain
+
+    def param_dtype(self) -> torch.dtype | None:
+        dtypes = (unit.fsdp.mixed_precision.param_dtype for unit in self._unit.subtree())
+        return next(filter(None, dtypes), None)
+
+    def weight_dtypes(self, module: nn.Module) -> set[torch.dtype]:
+        dtypes: set[Any] = {handle._fwd_bwd_param_dtype for handle in _handles_in(module)}
+        if module is not self._fsdp:  # in a summon, or with NO_SHARD, they are in full precision
+            dtypes.update(each.dtype for each in self._unit.params.on_modules() if each is not None)
+        return dtypes
 
     def process_groups_to_unshard_on(self, module: nn.Module) -> list[dist.ProcessGroup]:
-        if not self._unit.is_idle() or self._unit.full_params.are_summoned() or in_backward():
+        if not self._unit.is_idle() or self._unit.full_params.are_summoned():
             return []
         # The inner units' all-gathers count too. On stock torch the call raises before it reaches
         # them, unless a forward has left views of this unit's weights; then a lone rank hangs.
@@ -92,18 +104,45 @@ class Fsdp1Calls(Calls):
             if not torch.is_grad_enabled():
                 backward_setup.erase()
 
-    def run_unsharded(self, body: Body, tensors: list[Any]) -> Any:
-        return self._run_inner_module(body, tensors)
-
     def has_full_weights(self) -> bool:
         handle = self._fsdp._handle
         if handle is None or self._unit.full_params.are_summoned():
             return True
-        if not handle.uses_sharded_strategy:
-            return handle._use_orig_params or self._unit.forward.has_been_entry
-        return is_unsharded(handle) and (
-            not handle._use_orig_params or handle._skipped_use_sharded_views
+        if handle._prefetched or handle._force_full_precision:
+            return False
+        has_views = not handle._use_orig_params or handle._skipped_use_sharded_views
+        if handle.uses_sharded_strategy:
+            return has_views and is_unsharded(handle)
+        # Views in low precision, or on the device, are freed after a forward.
+        is_freed = handle._uses_param_mixed_precision or handle._offload_params
+        return not has_views or (not is_freed and storage_is_current(handle))
+
+    def can_run_as_on_stock(self) -> bool:
+        unit, handle = self._unit, self._fsdp._handle
+        if unit.full_params.are_summoned():
+            return len(unit.subtree()) == 1 or not torch.is_grad_enabled()
+        if (
+            not (unit.is_idle() and self.has_full_weights())
+            or unit.forward.interrupted == "inner call"
+        ):
+            return False
+        if handle._offload_params and not handle.uses_sharded_strategy:
+            return False
+        if not (torch.is_grad_enabled() and handle.flat_param.requires_grad):
+            return True
+        # FSDP reduces only the flat parameter's gradient, which a forward's views lead to.
+        has_views = unit.backward.has_post_backward_hook() or handle.uses_sharded_strategy
+        return has_views and all(
+            each is not None and nodes_of(each) for each in unit.params.on_modules()
         )
+
+    def run_as_on_stock(self, body: Body, tensors: list[Any]) -> Any:
+        unit, first_node = self._unit, next_node_number()
+        output = body(tensors)
+        if torch.is_grad_enabled() and not unit.full_params.are_summoned():
+            unit.backward.join_on_gradient()
+            call_before_backward(unshard_if_needed, unit, [output], first_node)
+        return output
 
     @contextlib.contextmanager
     def staying_unsharded(self) -> Iterator[None]:
@@ -119,143 +158,31 @@ class Fsdp1Calls(Calls):
                 unit.unsharded.reshard()
                 resume_watching([unit])
 
-    def prepare_backward_of(self, output: Any) -> Any:
-        # Inside ``staying_unsharded``, each use of a weight has run as a forward of its own.
-        return output
-
     def run_inner(self, module: nn.Module, body: Body, tensors: list[Any]) -> Any:
-        unit = self._unit
-        if self._works_as_it_is(module, tensors):
-            if unit.nesting.is_nested and not unit.full_params.are_summoned():
-                # Recomputed with gradients on, this call will run as a forward, which must cast.
-                unit.forward.note_entry_dtypes(tensors)
-            return body(tensors)
-        if module is unit.module:
-            return self.run_as_forward(body, tensors)
-        may_be_alone = (
-            torch.is_grad_enabled() and self.has_full_weights() and not _handles_in(module)
-        )
-        call = InnerCall(tensors_in(tensors), may_be_alone)
-        if may_be_alone:
-            self._meet_if_a_gradient_comes()
-            if self._can_join_the_last_forward(module, tensors):
-                return self._join_the_last_forward(call, body, tensors)
-        with temporarily(self, why="it decides how FSDP hooks the outputs", inner_call=call):
-            return self._run_inner_module(body, tensors)
+        unit, fsdp, first_node = self._unit, self._fsdp, next_node_number()
+        (tensors,), _ = on_device((tensors,), {}, fsdp.compute_device)
+        # If nothing is all-gathered, one rank may be calling alone. FSDP's hooks on the output
+        # would then have that rank's torch.autograd.grad reshard the unit.
+        may_be_alone = not (needs_unshard(fsdp._handle) or _handles_in(module) or in_backward())
+        outputs = []
 
-    def _join_the_last_forward(self, call: InnerCall, body: Body, tensors: list[Any]) -> Any:
-        """Compute with that forward's views, as stock torch does, and hook the outputs."""
-        unit, fsdp = self._unit, self._fsdp
-        unit.backward.first_node = next_node_number()
-        output = body(tensors)
-        computed = call.computed_among(output)
-        _runtime_utils._register_pre_backward_hooks(fsdp, ONE_RANKS_CALL, computed, fsdp._handle)
-        hook_hidden_outputs(unit, output)
-        return output
+        def run(_: list[Any]) -> Any:
+            outputs.append(body(tensors))
+            return None if may_be_alone else tensors_in(outputs)
 
-    def _can_join_the_last_forward(self, module: nn.Module, tensors: list[Any]) -> bool:
-        """Return whether a forward that awaits its backward has left views that autograd can use.
-
-        Another forward would replace them, and the user may be about to ask for their gradient.
-        """
-        unit = self._unit
-        return (
-            unit.is_idle()
-            and not in_backward()
-            and unit.backward.has_post_backward_hook()
-            and not unit.tree.in_backward  # a backward has raised, and a forward must clear up
-            and self._has_usable_views(module, tensors)
-            and all(view is not None and nodes_of(view) for view in unit.params.on_modules())
-        )
-
-    def _meet_if_a_gradient_comes(self) -> None:
-        handle, weak_unit = self._fsdp._handle, weakref.ref(self._unit)
-        if (
-            self.has_met_to_reduce
-            or self._meeting_hook
-            or self._unit in self._unit.tree.in_backward  # recomputed: the first run has decided
-            or not (handle and handle.flat_param.requires_grad)
-        ):
-            return
-
-        follows_a_forward = self._unit.backward.has_post_backward_hook()
-
-        @torch.utils.hooks.unserializable_hook
-        def meet_first(_gradient: torch.Tensor) -> None:
-            if (unit := weak_unit()) is None or not unit.fsdp._sync_gradients:
-                return
-            if not (follows_a_forward and unit.backward.will_reach_the_first_forward()):
-                meet_to_reduce(unit)
-
-        self._meeting_hook = handle.flat_param.register_hook(meet_first)
-
-    def cancel_meeting(self) -> None:
-        """Reduce without a meeting, because stock torch would reduce in this backward too."""
-        if self._meeting_hook:
-            self._meeting_hook.remove()
-            self._meeting_hook = None
-
-    def _run_inner_module(self, body: Body, tensors: list[Any]) -> Any:
-        with temporarily(self._fsdp, why="the next unit may not run", forward_prefetch=False):
-            with temporarily(
-                self, why="it must not set the order of prefetching", runs_inner_module=True
-            ):
-                return self.run_as_forward(body, tensors)
-
-    def _works_as_it_is(self, module: nn.Module, tensors: list[Any]) -> bool:
-        """Return whether ``module`` can run on its weights as they are now, without FSDP."""
-        handle = self._fsdp._handle
-        needs_no_hooks = not torch.is_grad_enabled()
-        if handle is not None and is_differentiated_by_torch_func(tensors):
-            # FSDP's forward assigns to ``.data``, which fails there. Without a forward's hook, a
-            # backward through the result raises, except that NO_SHARD would silently not reduce.
-            has_hook = self._unit.backward.has_post_backward_hook()
-            needs_no_hooks |= (
-                handle.uses_sharded_strategy or has_hook or not handle.flat_param.requires_grad
-            )
-        if needs_no_hooks and self._has_usable_views(module, tensors):
-            return True  # this changes no state, so threads may do it at once
-        is_full = self._unit.full_params.are_summoned() or (
-            handle is not None
-            and handle._use_orig_params
-            and not (handle.uses_sharded_strategy or torch.is_grad_enabled())
-        )
-        # These weights are in full precision, so a low-precision inner unit's output would not fit.
-        return is_full and (
-            torch.is_autocast_enabled()
-            or torch.is_autocast_cpu_enabled()
-            or not any(inner._uses_param_mixed_precision for inner in _handles_in(module))
-        )
-
-    def _has_usable_views(self, module: nn.Module, tensors: list[Any]) -> bool:
-        """Return whether a forward has left views of all the weights that ``module`` needs.
-
-        The inputs must also be on the views' device, and floating-point ones in their dtype.
-        """
-        handle = self._fsdp._handle
-        if (
-            self._unit.full_params.are_summoned()
-            or self._unit.forward.interrupted == "inner call"
-            or not self.has_full_weights()
-            or _handles_in(module)
-        ):
-            return False
-        if handle is None or handle._force_full_precision or handle._prefetched:
-            return False
-        if not handle.uses_sharded_strategy:  # its low-precision weights are freed after a forward
-            if (
-                handle._uses_param_mixed_precision
-                or handle._offload_params
-                or not storage_is_current(handle)
-            ):
-                return False
-        elif not any(param is not None for param in self._unit.unsharded.params()):
-            return False
-        return all(
-            tensor.device == handle.device
-            and (tensor.dtype == handle._fwd_bwd_param_dtype or not tensor.is_floating_point())
-            for tensor in tensors_in(tensors)
-        )
+        prefetches = fsdp.forward_prefetch and module is unit.module
+        with temporarily(fsdp, why="the next unit may not run", forward_prefetch=prefetches):
+            with temporarily(self, why="it is no usual forward", inner_call=module):
+                self.run_as_forward(run, [])
+        if torch.is_grad_enabled() and not in_backward() and not unit.full_params.are_summoned():
+            unit.backward.join_on_gradient()
+            unit.backward.may_be_alone |= may_be_alone and not unit.params.are_flat()
+            call_before_backward(_refuse_gradients_of_shards, unit, outputs, first_node)
+            if may_be_alone:
+                call_before_backward(unshard_if_needed, unit, outputs, first_node)
+            else:
+                hook_hidden_outputs(unit, outputs[0])
+        return outputs[0]
 
     def _through_forward(self, body: Body, tensors: list[Any]) -> Any:
         """Run ``FSDP.forward`` with ``body`` in place of the wrapped module."""
@@ -274,6 +201,29 @@ class Fsdp1Calls(Calls):
             # generate() turns gradients off only inside, too late to keep the weights summoned.
             with torch.set_grad_enabled(grad_enabled and not is_summoned):
                 return FSDP.forward(self._fsdp, tensors)
+
+
+def _refuse_gradients_of_shards(unit: Any) -> None:
+    """Raise if the running backward also reaches an original parameter, which is only a shard.
+
+    FSDP would overwrite that gradient. On stock torch the inner call raises, and protects the user.
+    """
+    top = (unit, *unit.ancestors())[-1]
+    backward = torch._C._current_graph_task_id()
+    if top.tree.checked_backward == backward or in_autograd_grad():
+        return
+    top.tree.checked_backward = backward
+    for handle in handles_of(top.subtree()):
+        for param, info in zip(handle.flat_param._params or (), handle.flat_param._param_infos):
+            with torch.enable_grad():
+                node = param.requires_grad and torch.autograd.graph.get_gradient_edge(param).node
+            if node and torch._C._will_engine_execute_node(node):
+                name = f"{UNITS.path(info.module)}.{info.param_name}"
+                raise RuntimeError(
+                    f"torch_overrides: this loss uses {name} as a tensor outside its unit's "
+                    "forward, where it is only this rank's shard and gets no correct gradient. "
+                    "Use torch_overrides.get_full_parameter for that weight."
+                )
 
 
 def _handles_in(module: nn.Module) -> list[FlatParamHandle]:

@@ -8,7 +8,7 @@ import torch
 from torch.distributed.fsdp import _runtime_utils
 from torch.distributed.fsdp._common_utils import HandleTrainingState
 
-from ...core.tensors import split_off_tensors, tensors_in
+from ...core.tensors import on_device, split_off_tensors, tensors_in
 from ...core.unit.forward import Forward
 from ..handles import needs_unshard
 
@@ -23,39 +23,24 @@ class Fsdp1Forward(Forward):
         self.has_been_entry = False
         self.interrupted: Literal["forward", "inner call"] | None = None
         """What raised and left the unit unsharded. Only a repeat of that reshards it."""
-        self.received: Any = None
-        """The ``(args, kwargs)`` that FSDP gave the running forward, if they are to be checked."""
+        self.stays_unsharded = False
+        """Whether the unit skips resharding after forward, although it is not a root."""
         self.entry_dtypes: set[tuple[torch.dtype, ...]] = set()
         """Input dtypes of the direct calls that activation checkpointing may repeat."""
         self.entry_dtypes_after_backward: set[tuple[torch.dtype, ...]] = set()
         """Input dtypes kept after backward, for later reentrant recomputations."""
 
-    def prepare_as_root(self, args: Any, kwargs: Any, over: list[Fsdp1Unit] | None = None) -> Any:
-        """Wait for the optimizer's writes, cast buffers, and return the inputs moved and cast."""
+    def prepare_as_root(
+        self, args: Any, kwargs: Any, casts: bool, over: list[Fsdp1Unit] | None = None
+    ) -> Any:
+        """Wait for the optimizer's writes, cast buffers, and move and perhaps cast the inputs."""
         tensors, merge = split_off_tensors(args, kwargs)
-        left_alone = set(map(id, self.containers_to_leave_alone(tensors)))
-        given = [None if id(value) in left_alone else value for value in tensors]
         with self._unit.nesting.acting_as_root(over):
-            prepared: Any = _runtime_utils._root_pre_forward(self._fsdp, self._fsdp, (given,), {})
-        return merge([old if new is None else new for old, new in zip(tensors, prepared[0][0])])
-
-    def containers_to_leave_alone(self, arguments: list[Any]) -> list[Any]:
-        """Return the dicts and lists among ``arguments`` that must not be cast.
-
-        A cast would round what they hold, such as a running total. A caller that passes
-        low-precision inputs knows that stock torch casts nothing for a nested unit.
-        """
-        dtype = self._fsdp.mixed_precision.param_dtype
-        if dtype is None or not self._unit.nesting.is_adopted or self._unit.calls.running:
-            return []
-
-        def dtypes(value: object) -> set[torch.dtype]:
-            return {tensor.dtype for tensor in tensors_in(value) if tensor.is_floating_point()}
-
-        tensor_dtypes = dtypes([arg for arg in arguments if torch.is_tensor(arg)])
-        if dtype not in dtypes(arguments) or tensor_dtypes - {dtype}:
-            return []
-        return [arg for arg in arguments if isinstance(arg, (dict, list)) and dtypes(arg) - {dtype}]
+            given = (tensors if casts else [],)
+            prepared: Any = _runtime_utils._root_pre_forward(self._fsdp, self._fsdp, given, {})
+        if not casts:
+            prepared = on_device((tensors,), {}, self._fsdp.compute_device)
+        return merge(prepared[0][0])
 
     def note_entry_dtypes(self, inputs: object) -> None:
         """Have a recomputation of this direct call cast its inputs."""

@@ -15,7 +15,6 @@ from ...core.meeting import meet
 from ...core.unit.full_params import FullParams, Memo, UnitCopy
 from ...patching.patcher import temporarily
 from .. import plain
-from ..assignment import keeping_assignments
 from ..deepcopy import Fsdp1Copy
 from ..handles import handles_of, needs_unshard, storage_is_current
 
@@ -63,12 +62,6 @@ class Fsdp1FullParams(FullParams):
         return _unshard_param_utils._unshard_fsdp_state_params(
             self._fsdp, self._fsdp, writeback, rank0_only, offload_to_cpu, with_grads
         )
-
-    @contextlib.contextmanager
-    def editing(self, caller: str, override: str) -> Iterator[None]:
-        self.meet_to_summon(caller, override)
-        with self.summoned(writeback=True), keeping_assignments(self._unit, even_if_converted=True):
-            yield
 
     def all_gather(self) -> list[torch.Tensor]:
         return plain.all_gather(self._unit)

@@ -45,10 +45,7 @@ class Fsdp1Gradients(Gradients):
             yield LocalGradient(flat_param, gradient, process_groups)
 
     def are_unreduced(self) -> bool:
-        return False  # FSDP1 raises for a backward that it has not prepared
-
-    def reduce(self) -> None:
-        """There is never anything to reduce."""
+        return False  # FSDP1 itself raises for a backward that it has not prepared
 
     def no_sync(self) -> contextlib.AbstractContextManager[Any]:
         return self._fsdp.no_sync()

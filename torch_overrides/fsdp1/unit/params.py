@@ -6,11 +6,9 @@ from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
-from torch.distributed.fsdp._common_utils import HandleTrainingState
 
-from ...core.tensors import is_alias_of, is_dtensor
+from ...core.tensors import is_dtensor, shares_memory
 from ...core.unit.params import DataParallel, ParamInfo, Params
-from ...core.unit.weights import count_tensors_sharing
 from ..handles import handles_of
 from ..weights import sharded_weights
 
@@ -62,22 +60,9 @@ class Fsdp1Params(Params):
         if isinstance(current, nn.Parameter):
             return hasattr(current, "_fsdp_flattened")
         is_resharded = torch._C._has_storage(current) and not current.untyped_storage().size()
-        return is_resharded or current._base is self._fsdp._handle.flat_param
+        flat_param = self._fsdp._handle.flat_param
+        unsharded = getattr(flat_param, "_full_param_padded", flat_param)
+        return is_resharded or current._base is flat_param or shares_memory(current, unsharded)
 
     def are_flat(self) -> bool:
         return any(handle.uses_sharded_strategy for handle in handles_of([self._unit]))
-
-    def point_at_shards(self) -> bool:
-        handle = self._fsdp._handle
-        is_idle = handle is not None and handle._training_state is HandleTrainingState.IDLE
-        return is_idle and not handle._prefetched
-
-    def are_aliased(self) -> bool:
-        if self._fsdp._handle is None:  # while inference runs inside a summon
-            return False
-        flat_param = self._fsdp._handle.flat_param
-        shard = flat_param._local_shard
-        own = (shard, flat_param, *self.sharded(), *(flat_param._shared_params or ()))
-        return count_tensors_sharing(shard) > len(
-            {id(tensor) for tensor in own if is_alias_of(tensor, shard)}
-        )

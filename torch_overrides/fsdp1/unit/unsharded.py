@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.distributed.fsdp._common_utils import TrainingState
 
-from ...core.tensors import get_data, is_alias_of, set_data, shares_memory
+from ...core.tensors import get_data, is_alias_of, set_data, shares_memory, version_of
 from ...core.unit.unsharded import Unsharded
 from ..handles import is_unsharded, needs_unshard
 
@@ -32,8 +31,46 @@ class Fsdp1Unsharded(Unsharded):
             and not unit.unsharded.user_asked_for_them
         ]
 
-    def call_before_reshard(self, callback: Callable[[], None]) -> None:
-        """FSDP1 gives users no way to reshard between passes."""
+    def announce_reshard(self) -> None:
+        handle = self._fsdp._handle
+
+        def free() -> None:
+            del handle._free_unsharded_flat_param
+            try:
+                self.before_reshard()
+            finally:
+                handle._free_unsharded_flat_param()
+
+        # On the instance, not the class, so that a unit that is not kept pays nothing.
+        handle.__dict__["_free_unsharded_flat_param"] = free
+
+    def count_shard_edits(self) -> list[tuple[object, object]]:
+        flat_param, weights = self._fsdp._handle.flat_param, self._unit.params.weights
+        if flat_param._params is None:
+            # A forward that edits its weights, as an embedding with max_norm does, counts here too.
+            in_place = (version_of(flat_param), flat_param.untyped_storage())
+            return [(weights[0].shard_edits._version, in_place)] * len(weights)
+        # An assignment to ``.data`` shows in the storage, also where the shard is empty.
+        return [
+            (
+                (weight.shard_edits._version, param.is_inference() or param._version),
+                param.untyped_storage(),
+            )
+            for weight, param in zip(weights, flat_param._params)
+        ]
+
+    def count_edits(self) -> list[object]:
+        flat_param = self._fsdp._handle.flat_param
+        if flat_param._params is not None:  # the views share the flat parameter's counter
+            return [version_of(flat_param)] * len(flat_param._params)
+        counts: list[object] = []
+        for name, module, _ in flat_param._param_infos:
+            view = module.__dict__.get(name)
+            if type(view) is not torch.Tensor or view.is_inference():
+                counts.append(None)
+            else:  # a view counts apart from the shard only after inference: see fsdp1/unshard.py
+                counts.append((view._base is flat_param or view._version, view.untyped_storage()))
+        return counts
 
     def needs_unshard(self) -> bool:
         return needs_unshard(self._fsdp._handle)

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
+import weakref
 from typing import TYPE_CHECKING
 
-from ...core.module_hooks import do_nothing
+import torch
+from torch.utils.hooks import RemovableHandle
+
+from ...core.meeting import meet_to_reduce
 from ...core.tensors import in_backward
 from ...core.unit.backward import Backward
 from ...patching.patcher import temporarily
@@ -27,8 +30,8 @@ class Fsdp2Backward(Backward):
     def __init__(self, unit: Fsdp2Unit) -> None:
         super().__init__()
         self._unit, self._state = unit, unit.state
-        self._deferred_post_backward: contextlib.ExitStack | None = None
-        """Closing this undoes ``keep_unsharded``."""
+        self.weight_hooks: list[RemovableHandle] = []
+        """The hooks of ``join_on_gradient``, until the next backward ends."""
 
     def has_weights(self) -> bool:
         return all(param_group.is_unsharded for param_group in param_groups_of(self._state))
@@ -41,24 +44,36 @@ class Fsdp2Backward(Backward):
         ):
             self._state._pre_backward(None)  # type: ignore[arg-type]
 
-    def keep_unsharded(self) -> None:
-        self.prepare()
-        if self._deferred_post_backward is None:
-            self._deferred_post_backward = contextlib.ExitStack()
-            for param_group in param_groups_of(self._state):
-                why = "the backward may come back to this unit, through none of its outputs"
-                self._deferred_post_backward.enter_context(
-                    temporarily(param_group, why=why, post_backward=do_nothing)
-                )
+    def join_on_gradient(self) -> None:
+        reference = weakref.ref(self._unit)
 
-    def stop_keeping(self) -> None:
-        """Undo ``keep_unsharded``. Call it as a backward ends, before torch reduces the rest."""
-        if self._deferred_post_backward is not None:
-            self._deferred_post_backward.close()
-            self._deferred_post_backward = None
+        @torch.utils.hooks.unserializable_hook
+        def join(_param: torch.Tensor) -> None:
+            if (unit := reference()) is not None:
+                unit.backward._join()
 
-    def return_to_forward(self, backward_follows: bool) -> None:
-        self.stop_keeping()
+        if not self.weight_hooks:
+            params = [param._unsharded_param for param in self._unit.params.fsdp_params()]
+            self.weight_hooks = [
+                param.register_post_accumulate_grad_hook(join)
+                for param in params
+                if param.requires_grad
+            ]
+
+    def _join(self) -> None:
+        """Queue FSDP's final callback, which reduces the gradient of an unsharded parameter."""
+        unit, state = self._unit, self._state
+        is_expected = (
+            state._state_ctx.post_backward_final_callback_queued or unit.tree.awaiting_backward
+        )
+        if not is_expected and any(group.reduce_grads for group in param_groups_of(state)):
+            meet_to_reduce(unit)  # on stock torch, one rank could run this backward alone
+        state._register_root_post_backward_final_callback()
+
+    def return_to_forward(self) -> None:
+        """Make the unit idle after a ``torch.autograd.grad`` inside another unit's forward."""
+        if self._state._training_state is not PRE_BACKWARD:
+            return
         self._state._training_state = IDLE
         for param_group in param_groups_of(self._state):
             if param_group.is_unsharded:
@@ -81,7 +96,6 @@ class Fsdp2Backward(Backward):
         for state in state_ctx.all_states:
             state._modules_to_run_forward.clear()
             state._training_state = IDLE
-            state.__dict__[UNIT].backward.stop_keeping()
         for param_group in param_groups_of(*state_ctx.all_states):
             param_group._training_state, param_group._partial_reduce_output = IDLE, None
             if param_group.reshard_after_backward:

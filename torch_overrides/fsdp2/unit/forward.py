@@ -6,7 +6,6 @@ import contextlib
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import nn
 from torch.distributed.utils import _apply_to_tensors
 
 from ...core.tensors import in_backward
@@ -23,14 +22,12 @@ class Fsdp2Forward(Forward):
         self._unit, self._state = unit, unit.state
         self.has_hooked_inputs = False
         """Whether the open forward of a unit of several modules has a post-backward hook."""
-        self._caller_args: Any = None
-        """The running forward's ``(args, kwargs)`` from its caller, if it is to be checked."""
 
     def is_running(self) -> bool:
         is_in_forward = self._state._training_state is FORWARD
         if is_in_forward and self._state._modules_to_run_forward:
             return not self.is_left_open()
-        return is_in_forward or self._unit.calls.runs_inner_module
+        return is_in_forward
 
     def is_left_open(self) -> bool:
         """Return whether a call of only some of the unit's modules has returned.
@@ -55,31 +52,19 @@ class Fsdp2Forward(Forward):
             return inputs
         return _apply_to_tensors(lambda x: x.to(dtype) if x.is_floating_point() else x, inputs)
 
-    def before(self, _module: nn.Module | None = None, *caller_args: Any) -> None:
-        """Recover from a failed backward, or torch would take this forward for a recomputation.
-
-        As a forward pre-hook, it also records the caller's ``(args, kwargs)`` for ``after``.
-        """
+    def before(self, *_: object) -> None:
+        """Recover from a failed backward, or torch would take this forward for a recomputation."""
         unit = self._unit
         if self._state._state_ctx.post_backward_final_callback_queued:
             unit.backward.recover()
+        if unit.calls.is_in_this_backward:  # its backward may have raised before FSDP joined it
+            unit.calls.is_in_this_backward = in_backward()
         if unit.tree.failed_backward is not None:
             unit.tree.warn_of_failed_backward()
-        if caller_args and self.checks_left[torch.is_grad_enabled()]:
-            self._caller_args = caller_args if unit.is_idle() and len(unit.modules) == 1 else None
 
-    def after(self, _module: nn.Module | None = None, *hook_args: Any) -> None:
-        """Check the forward's arguments, and finish the forward if it raised.
-
-        ``hook_args`` is a forward hook's ``(args, kwargs, output)``.
-        See [Note: How long a unit stays unsharded].
-        """
-        unit = self._unit
-        caller_args, self._caller_args = self._caller_args, None
-        if caller_args is not None and unit.is_idle() and len(hook_args) == 3:
-            self.check_arguments(unit, caller_args, hook_args[:2], hook_args[2])
-        state, state_ctx = self._state, self._state._state_ctx
-        unit.calls.unsharded_for_a_call = False
+    def after(self, *_: object) -> None:
+        """Finish the forward if it raised. See [Note: How long a unit stays unsharded]."""
+        unit, state, state_ctx = self._unit, self._state, self._state._state_ctx
         forward = unit.tree.running_pass
         if state._training_state is not FORWARD or (forward and forward.entry is not unit):
             return  # the forward has finished, or the entry unit may yet catch the exception

@@ -6,8 +6,6 @@ import contextlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-import torch
-
 from ...core.tensors import in_backward, sharded_over
 from ...core.unit.gradients import Gradients, LocalGradient, NotReduced
 from ...patching.patcher import temporarily
@@ -27,20 +25,12 @@ class Fsdp2Gradients(Gradients):
 
     def are_unreduced(self) -> bool:
         unit = self._unit
-        is_accumulating = unit in unit.tree.unsynced or not unit.is_idle() or in_backward()
-        return not is_accumulating and any(
-            param._unsharded_param.grad is not None
-            for param_group in param_groups_of(self._state)
-            if param_group.is_unsharded and param_group.reduce_grads
-            for param in param_group.fsdp_params
-        )
-
-    def reduce(self) -> None:
-        # Torch's final callback reduces leftover gradients, so queue it in a dummy backward.
-        with torch.inference_mode(False):
-            dummy = torch.zeros((), requires_grad=True)
-            dummy.register_hook(lambda _: self._state._register_root_post_backward_final_callback())
-            dummy.backward()
+        for weight in unit.params.weights:
+            unsharded = weight.param.__dict__.get("_unsharded_param")
+            if unsharded is not None and unsharded.grad is not None:
+                reduces = all(group.reduce_grads for group in param_groups_of(self._state))
+                return reduces and unit not in unit.tree.unsynced and not in_backward()
+        return False
 
     def local_shards(self, positions: list[int]) -> Iterator[LocalGradient]:
         fsdp_params = self._unit.params.fsdp_params()

@@ -26,14 +26,9 @@ class Fsdp2Params(Params):
         super().__init__()
         self._unit, self._state = unit, unit.state
         self.is_being_built = False
-        for param_group in param_groups_of(unit.state):
-            self.add_weights_of(param_group)
 
     def are_flat(self) -> bool:
         return False
-
-    def point_at_shards(self) -> bool:
-        return True
 
     def add_weights_of(self, param_group: FSDPParamGroup) -> None:
         param_group.__dict__[UNIT] = self._unit
@@ -92,6 +87,3 @@ class Fsdp2Params(Params):
         if self.is_being_built or is_dtensor(current):
             return True
         return current is self.fsdp_params()[info.position].__dict__.get("_unsharded_param")
-
-    def are_aliased(self) -> bool:
-        return any(weight.is_aliased() for weight in self.weights)

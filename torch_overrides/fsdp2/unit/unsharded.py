@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import nn
 from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 
-from ...core.module_hooks import do_nothing
 from ...core.unit.unsharded import Unsharded
 from ...patching.patcher import temporarily
 from ..param_groups import RESHARDING_METHODS, needs_unshard, param_groups_of, reshard_now
@@ -24,7 +24,6 @@ class Fsdp2Unsharded(Unsharded):
     def __init__(self, unit: Fsdp2Unit) -> None:
         super().__init__()
         self._unit, self._state = unit, unit.state
-        self._before_reshard: Callable[[], None] = do_nothing
 
     def keep_buffers_writable(self) -> None:
         """Have the first all-gather allocate its buffers outside ``inference_mode``.
@@ -75,15 +74,34 @@ class Fsdp2Unsharded(Unsharded):
     def params(self) -> list[torch.Tensor | None]:
         # Include an unsharded parameter whose memory is freed, since a list of parameters that
         # was taken after an earlier validation still holds it.
-        return [
-            param._sharded_post_forward_param
-            if param.sharded_state._name_ == "SHARDED_POST_FORWARD"
-            else param.__dict__.get("_unsharded_param")
-            for param in self._unit.params.fsdp_params()
-        ]
+        return [weight.unsharded for weight in self._unit.params.weights]
 
-    def call_before_reshard(self, callback: Callable[[], None]) -> None:
-        self._before_reshard = callback
+    def count_shard_edits(self) -> list[tuple[object, object]]:
+        counts: list[tuple[object, object]] = []
+        for weight in self._unit.params.weights:
+            shard: Any = weight.param.sharded_param
+            own = shard.is_inference() or (shard._version, shard._local_tensor._version)
+            counts.append(((weight.shard_edits._version, own, id(shard)), None))
+        return counts
+
+    def count_edits(self) -> list[object]:
+        counts: list[object] = []
+        for weight in self._unit.params.weights:
+            if (param := weight.unsharded) is None:
+                counts.append(None)
+                continue
+            own = param.is_inference() or param._version
+            storage = param.untyped_storage() if type(param) is nn.Parameter else None
+            counts.append((weight.unsharded_edits._version, own, storage))
+        return counts
+
+    def reshard_a_copy(self) -> None:
+        if self._unit.calls.scope is None:
+            for unit in self.filter_kept(self._unit.subtree()):
+                if not unit.unsharded.user_asked_for_them:
+                    unit.unsharded.reshard()
+
+    def announce_reshard(self) -> None:
         for param_group in param_groups_of(self._state):
             # Patch the instance, not the class, so that a unit that is not kept pays nothing.
             if RESHARDING_METHODS[0] not in param_group.__dict__:
@@ -92,9 +110,11 @@ class Fsdp2Unsharded(Unsharded):
 
     def _reshard(self, param_group: FSDPParamGroup, name: str) -> None:
         self.stop_announcing_reshards()
-        self._before_reshard()
-        self.user_asked_for_them = False
-        getattr(param_group, name)()
+        try:
+            self.before_reshard()
+        finally:
+            self.user_asked_for_them = False
+            getattr(param_group, name)()
 
     def stop_announcing_reshards(self) -> None:
         for param_group, name in itertools.product(
