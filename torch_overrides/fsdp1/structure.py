@@ -109,7 +109,13 @@ def _notice_conversion(original: Function) -> Function:
         if self._handle is not None and self.training_state is TrainingState.IDLE:
             # Or torch would hand the last step's gradient back to parameters that were zeroed.
             self._handle._reset_flat_param_grad_info_if_needed()
-        return original(self, *args, **kwargs)
+        unit = self.__dict__.get(UNIT)
+        units = [unit] if unit is not None and is_between_passes(unit) else []
+        pause_watching(units)  # torch assigns to each parameter's .data, even if nothing changes
+        try:
+            return original(self, *args, **kwargs)
+        finally:
+            resume_watching(units)
 
     return _apply
 

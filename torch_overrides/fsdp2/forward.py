@@ -15,7 +15,7 @@ from ..core.backward import hook_hidden_outputs, next_node_number
 from ..core.passes import ForwardPass, pause_watching
 from ..core.registry import UNITS
 from ..core.streams import order_streams
-from ..core.tensors import expects_backward, in_backward, tensors_in
+from ..core.tensors import copy_views_of, expects_backward, in_backward, tensors_in
 from ..patching.patcher import Function, Patcher, require, temporarily
 from . import backward, root
 from .param_groups import FORWARD, PRE_BACKWARD, UNIT, param_groups_of, unshard_streams
@@ -112,7 +112,10 @@ def _end_the_pass(original: Function) -> Function:
         if (unit := self.__dict__.get(UNIT)) is None:
             return original(self, output)
         if (forward := unit.tree.running_pass) is not None and forward.entry is unit:
-            forward.end(expects_backward(output))
+            backward_follows = expects_backward(output)
+            if unit.unsharded.is_of_a_copy and not backward_follows:  # it is about to reshard
+                output = copy_views_of(output, unit.params.on_modules())
+            forward.end(backward_follows)
         output = original(self, output)
         if type(output) is not torch.Tensor or output._base is not None:
             hook_hidden_outputs(unit, output)

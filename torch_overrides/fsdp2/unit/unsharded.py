@@ -14,7 +14,7 @@ from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 
 from ...core.unit.unsharded import Unsharded
 from ...patching.patcher import temporarily
-from ..param_groups import RESHARDING_METHODS, needs_unshard, param_groups_of, reshard_now
+from ..param_groups import IDLE, RESHARDING_METHODS, needs_unshard, param_groups_of, reshard_now
 
 if TYPE_CHECKING:
     from . import Fsdp2Unit
@@ -124,7 +124,8 @@ class Fsdp2Unsharded(Unsharded):
 
     def reshard(self) -> None:
         for param_group in param_groups_of(self._state):
-            if self._unit.is_idle() or self._unit.tree.running_pass is not None:
+            is_idle = param_group._training_state is IDLE or self._unit.is_idle()
+            if is_idle or self._unit.tree.running_pass is not None:
                 reshard_now(param_group)
 
 
