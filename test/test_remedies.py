@@ -1,7 +1,7 @@
 """What docs/errors.md lists as not fixed fails as it says, and each remedy works."""
 
 import functools
-import warnings
+import types
 
 import pytest
 import torch
@@ -18,7 +18,6 @@ from harness.libraries import let_accelerate_use_fsdp
 from harness.models import DEFAULT, WIDTH, Block, Net, shard, tied_net
 from harness.processes import ROOT
 from harness.twins import Twins, assert_same_state, from_every_rank
-from torch_overrides import MistakeWarning
 
 pytestmark = pytest.mark.standalone
 PAGE = "docs/errors.md"
@@ -121,7 +120,6 @@ class TestRemedies(RankTest):
             net.decoder.mix.weight = net.head.weight
             return net
 
-        warnings.simplefilter("ignore", MistakeWarning)
         with self.assertRaisesRegex(
             Exception, "differs from the twin's|already managed by another"
         ):
@@ -138,14 +136,50 @@ class TestRemedies(RankTest):
             torch.autograd.grad(model(twins.batches()[0]).sum(), params)
 
     @parametrize("api", apis())
-    def test_a_penalty_on_x_grad(self, api):
-        twins, section = Twins(api), "A penalty on x.grad"
-        twins.train(lambda model, x: remedy(section, model=model, x=x.requires_grad_())["penalty"])
+    def test_a_gradient_penalty_raises(self, api):
+        twins = Twins(api)
         x = twins.batches()[0].requires_grad_()
-        words = "gradients of gradients" if api == 1 else "out of bounds for storage of size 0"
-        with self.fails_with(words):
-            twins.model(x).sum().backward(create_graph=True)
-            x.grad.square().sum().backward()
+        with self.fails_with("out of bounds for storage of size 0"):
+            (slope,) = torch.autograd.grad(twins.model(x).sum(), x, create_graph=True)
+            slope.square().sum().backward()
+
+    @needs("fsdp2_reshard_setters")
+    def test_a_gradient_penalty(self):
+        twins = Twins(2)
+        twins.renew_optimizers()
+        for _ in range(2):
+            batches = twins.batches()
+            remedy("A gradient penalty", model=twins.model, x=batches[self.rank].requires_grad_())
+            x = batches.flatten(0, 1).requires_grad_()
+            output = twins.twin(x)
+            (slope,) = torch.autograd.grad(output.sum(), x, create_graph=True)
+            (output.square().mean() + slope.square().mean()).backward()
+            twins.assert_same()
+            twins.step()
+
+    @needs("fsdp2")
+    def test_unsharded_parameters_mixed_with_shards(self):
+        teachers, students = Twins(2), Twins(2)
+        students.train()
+        teachers.infer()
+        with self.fails_with("got mixed torch.Tensor and DTensor"), torch.no_grad():
+            teachers.model.head.weight.lerp_(students.model.head.weight, 0.1)
+        for teacher, model in zip(teachers, students):
+            remedy("Unsharded parameters mixed with shards", teacher=teacher, model=model)
+        teachers.infer()
+
+    @needs("fsdp2")
+    def test_a_unit_that_writes_to_a_list(self):
+        class Collecting(Block):
+            def forward(self, x, losses):
+                getattr(losses, "values", losses).append(x.sum())
+                return super().forward(x)
+
+        unit = shard(Collecting().to(device()), 2)
+        x = torch.ones(2, WIDTH, device=device(), requires_grad=True)
+        in_a_list, in_an_object = [x], types.SimpleNamespace(values=[x])
+        unit(x, in_a_list), unit(x, in_an_object)
+        self.assertEqual((len(in_a_list), len(in_an_object.values)), (1, 2))
 
     @parametrize("api", apis())
     def test_a_loss_on_an_inner_tensor(self, api):
@@ -155,8 +189,6 @@ class TestRemedies(RankTest):
 
         twins = Twins(api, lambda: with_decoder(Returning), sharded_as_a_block)
         twins.train(lambda model, x: model.decoder(model.encoder(x))[1])
-        section = "A loss on a tensor that a unit stored"
-        Twins(api).train(lambda model, x: remedy(section, model=model, x=x)["penalty"])
         with self.fails_with("out of bounds for storage of size 0"):
             Twins(api, lambda: with_decoder(Tapped), sharded_as_a_block).backward(tapped)
 
