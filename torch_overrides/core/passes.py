@@ -105,6 +105,7 @@ class ForwardPass:
         self._finished = entry.forward.count_finished()
         is_part = not entry.nesting.has_always_been_root and not is_recomputed
         self._backward_setup = BackwardSetup(entry) if is_part else None
+        self._all_gathers = is_part and entry.unsharded.needs_unshard()
         self._tree, entry.tree.running_pass = entry.tree, self
 
     def begin(self) -> None:
@@ -122,11 +123,18 @@ class ForwardPass:
     def end(self, backward_follows: bool) -> None:
         if backward_follows:
             self._tree.awaiting_backward[self.entry] = None
-        elif self._backward_setup is not None:
+        elif self._backward_setup is not None and not self._is_as_on_stock():
             self._backward_setup.erase()
         self.leave()
         if not backward_follows and not self.is_recomputed and self.entry.unsharded.is_of_a_copy:
             self.entry.unsharded.reshard_a_copy()
+
+    def _is_as_on_stock(self) -> bool:
+        """Return whether stock torch runs this part too, and all ranks are known to be running it.
+
+        The next backward then prefetches it in vain, as on stock, so that the collectives agree.
+        """
+        return self.entry.nesting.is_adopted and (self._all_gathers or self.has_resharded())
 
     def leave(self) -> None:
         """End the pass, and leave torch's own state as it is."""

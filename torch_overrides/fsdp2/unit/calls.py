@@ -103,9 +103,11 @@ class Fsdp2Calls(Calls):
     def run_inner(self, module: nn.Module, body: Body, tensors: list[Any]) -> Any:
         state, first_node = self._state, next_node_number()
         policy = dataclasses.replace(state._mp_policy, cast_forward_inputs=False, output_dtype=None)
+        finished = self._unit.forward.count_finished()
         why = "only the unit's forward casts, and the next unit may not run"
         with temporarily(state, why=why, _mp_policy=policy, _states_to_forward_prefetch=[]):
             output = self.run_as_forward(body, tensors)
+        self._unit.forward.forget_finished(finished)  # unless a backward may follow
         call_before_backward(_note_the_backward, self._unit, [output], first_node)
         if self.has_full_weights():  # they may be used as tensors from now on
             self._unit.backward.join_on_gradient()

@@ -95,7 +95,8 @@ class Fsdp2Forward(Forward):
                 param_group._training_state = IDLE
 
     def count_finished(self) -> int:
-        return len(self._state._comm_ctx.post_forward_order)
+        # Lazy initialisation makes the list.
+        return len(getattr(self._state._comm_ctx, "post_forward_order", ()))
 
     def forget_finished(self, keep: int) -> None:
         if torch.is_grad_enabled():
