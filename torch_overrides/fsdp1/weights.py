@@ -61,20 +61,21 @@ class Fsdp1Weight(ShardedWeight):
             return None
         return self._flat_param._full_param_padded.data.narrow(0, self._offset + start, length)
 
-    def take_assignment(self) -> None:
+    def take_assignment(self) -> bool:
         flat_param = self._flat_param
         name, module, _ = flat_param._param_infos[self._position]
         view, old = module.__dict__.get(name), flat_param._full_param_padded
         # FSDP's view remembers its base. A tensor that the user put in its place has none.
         if view is None or view._base is None or flat_param._params is not None:
-            return
+            return True
         if view._base.shape != flat_param._unpadded_unsharded_size:
-            return
+            return True
         if not shares_memory(view, old) and view.shape == self.shape:
             # Use new memory, so that `backup = layer.weight.data` keeps its values.
             with torch.inference_mode(old.is_inference()):
                 flat_param._full_param_padded = new = old.clone()
                 new.narrow(0, self._offset, view.numel()).copy_(self._flatten(get_data(view)))
+        return True
 
     def _flatten(self, full: torch.Tensor) -> torch.Tensor:
         if strides := self._strides():

@@ -11,7 +11,6 @@ from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
-from ..core.registry import UNITS
 from ..core.tensors import get_data, is_dtensor, local, set_data, shares_memory
 from ..core.unit import Unit
 from ..core.unit.weights import ShardedWeight
@@ -123,22 +122,16 @@ class Fsdp2Weight(ShardedWeight):
         increment_version(self.shard_edits)
         return True
 
-    def take_assignment(self) -> None:
+    def take_assignment(self) -> bool:
         if self.local_shard_in_unsharded() is None:
-            return
+            return True
         unsharded, outputs = local(self.unsharded), self.param.all_gather_outputs
         if shares_memory(unsharded, outputs[0]):
-            return
+            return True
         # Torch lets a DTensor be assigned, and leaves the parameter without any memory.
         has_values = unsharded.data_ptr() != 0 or unsharded.numel() == 0
         with torch.inference_mode(unsharded.is_inference()):
             outputs[0] = outputs[0].clone()  # so that `backup = p.data` keeps its values
             own = get_data(outputs[0])[: unsharded.numel()].view(unsharded.shape)
             set_data(unsharded, own.copy_(get_data(unsharded)) if has_values else own)
-        if not has_values:
-            info = self.param._module_info
-            raise RuntimeError(
-                f"torch_overrides: the edit of {UNITS.path(info.module)}.{info.param_name} is "
-                "lost. A forward had left that weight unsharded, and it was assigned a DTensor. "
-                "Call torch_overrides.reshard(model) on every rank first."
-            )
+        return has_values

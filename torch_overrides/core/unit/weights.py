@@ -85,8 +85,12 @@ class ShardedWeight(abc.ABC):
         """Return whether the user has given the unsharded parameter another shape or dtype."""
         return False
 
-    def take_assignment(self) -> None:  # noqa: B027
-        """After ``unsharded.data = value``, move the value to what the next all-gather fills."""
+    @abc.abstractmethod
+    def take_assignment(self) -> bool:
+        """After ``unsharded.data = value``, move the value to what the next all-gather fills.
+
+        Return False if torch has dropped the value. The parameter then has its old one again.
+        """
 
 
 def weight_behind(unsharded: torch.Tensor) -> ShardedWeight | None:

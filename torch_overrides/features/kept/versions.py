@@ -29,6 +29,8 @@ from ..requirements import require_for
 from . import data_attribute, optimizers, state_dicts
 
 REMEDY = "Call torch_overrides.reshard(model) on every rank first."
+_ASSIGNED_A_DTENSOR = "it was assigned a DTensor"
+"""Torch drops that value at once, so the program cannot undo this edit."""
 _WRITTEN_BACK = (
     "an edit of a weight that a forward had left unsharded has been written to its shard, so make "
     "it on every rank alike. On FSDP2, call unshard() before an edit that reshard() is to drop."
@@ -171,7 +173,9 @@ class Versions:
         }
         lost = [position for position, problem in problems.items() if problem]
         self._edited_params = set() if is_final else set(lost)
-        if lost and is_final:
+        if not is_final:
+            lost = [position for position in lost if problems[position] == _ASSIGNED_A_DTENSOR]
+        if lost:
             info = next(each for each in self._unit.params.infos() if each.position == lost[0])
             raise RuntimeError(
                 f"torch_overrides: the edit of {UNITS.path(info.module)}.{info.name} is lost. A "
@@ -183,7 +187,8 @@ class Versions:
         weight = self._unit.params.weights[position]
         if weight.was_converted():
             return None  # as for resizing an embedding, which is left to torch
-        weight.take_assignment()
+        if not weight.take_assignment():
+            return _ASSIGNED_A_DTENSOR
         edited, shard = weight.local_shard_in_unsharded(), weight.local_shard()
         if edited is None:
             return "in another layout than its shard's"
