@@ -252,7 +252,7 @@ class TestOtherModels(RankTest):
 
     @pytest.mark.slowest
     def test_an_optimizer_steps_while_another_thread_wraps(self):
-        """Each new optimizer has the checks for mistakes go through all the units."""
+        """A step looks its parameters up among the weights of all the units."""
         units, steps = [wrap(Leaf())], []
 
         def step():
@@ -267,18 +267,6 @@ class TestOtherModels(RankTest):
                 while not stepping.done() and len(units) not in steps[-1:]:
                     time.sleep(0.001)
         self.assertEqual(steps[-1], len(units))
-
-    def test_another_thread_builds_tuples_while_an_optimizer_steps(self):
-        """The checks for mistakes search all objects, which include half-built tuples."""
-        units = []
-
-        def build_a_tuple():
-            self.assertEqual(len(tuple(number for number in range(10_000))), 10_000)
-
-        with repeated_on_a_thread(build_a_tuple):
-            for _ in range(20):
-                units.append(wrap(Leaf()))
-                step_a_new_optimizer()
 
 
 if __name__ == "__main__":

@@ -76,14 +76,14 @@ class TestMeeting(RankTest):
         twins.train()
 
     @parametrize("api", apis())
-    def test_a_late_rank_is_named_in_a_warning_and_waited_for(self, api):
+    def test_a_late_rank_is_named_in_the_log_and_waited_for(self, api):
         twins, meeting.WARN_AFTER_SECONDS = Twins(api), 0.5
         dist.barrier()
         time.sleep(2 * (self.rank == 2))
-        with self.our_warnings() as warned:
+        with self.our_notices() as said:
             twins.infer(generate)
-        self.assertEqual(len(warned), self.rank != 2)
-        for message in warned:
+        self.assertEqual(len(said), int(self.rank != 2))
+        for message in said:
             self.assertRegex(message, r"Net.generate\(\).* rank 2 did not.* up to \d+ s")
 
     @parametrize("api", apis())

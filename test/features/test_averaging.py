@@ -1,5 +1,6 @@
 """EMA updates and assignments to ``.data``, in the spellings that training code uses."""
 
+import gc
 import itertools
 
 import pytest
@@ -10,12 +11,14 @@ from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
     run_tests,
+    subtest,
 )
 
 from harness.case import RankTest, apis, control, device, fault, needs, standalone
-from harness.models import DEFAULT, KEEP, WIDTH, low_precision, wide_net
+from harness.models import DEFAULT, KEEP, WIDTH, Block, low_precision, wide_net
 from harness.recording import collectives_so_far
 from harness.twins import Twins
+from torch_overrides import reshard, revert
 
 RATE = 0.25
 
@@ -68,42 +71,93 @@ class TestAveraging(RankTest):
             for update in UPDATES:
                 teacher.infer()
                 before = collectives_so_far()
+                if api == 2:
+                    reshard(teacher.model)
                 follow(teacher, student, update)
                 self.assertEqual(collectives_so_far(), before)
             teacher.infer()
             teacher.train()
 
-    @fault("must match the size|differs from the twin's|mixed torch.Tensor")
+    @standalone
+    @needs("fsdp2")
+    def test_mixing_a_gathered_teacher_with_a_sharded_student_raises(self):
+        student = student_of(2, {})
+        for update in UPDATES:
+            teacher = Twins(2, wide_net(2))
+            teacher.infer()
+            with self.assertRaisesRegex(RuntimeError, "mixed torch.Tensor and DTensor"):
+                follow(teacher, student, update)
+
+    @fault("differs from the twin's")
+    @needs("fsdp2")
+    def test_a_gathered_teacher_follows_a_gathered_student(self):
+        teacher, student = Twins(2, wide_net(2), **KEEP[2]), student_of(2, KEEP[2])
+        student.infer()
+        for update in UPDATES:
+            teacher.infer()
+            follow(teacher, student, update)
+        teacher.train()
+
+    @standalone
+    @parametrize("api", apis())
+    @parametrize("updates", [20, subtest(2000, name="2000", decorators=[pytest.mark.slow])])
+    def test_assigning_data_leaves_nothing_behind(self, api, updates):
+        student = Twins(api, Block, **DEFAULT[api])
+        teacher, x = student.copied(), student.batches()[0]
+
+        def census_after(count):
+            for _ in range(count):
+                follow(teacher, student, UPDATES[-1])
+                with torch.no_grad():
+                    teacher.model(x)
+            gc.collect()
+            objects = gc.get_objects()
+            tensors = [each for each in objects if type(each) in (torch.Tensor, nn.Parameter)]
+            return len(objects), len(tensors), sum(each.numel() for each in tensors)
+
+        census_after(5)  # fills the caches
+        (objects, *tensors), (objects_later, *tensors_later) = map(census_after, (5, updates))
+        self.assertEqual(tensors_later, tensors)
+        self.assertLess(objects_later - objects, 10)
+        teacher.infer()
+
+    @standalone
     @parametrize("api", apis())
     def test_a_teacher_that_runs_with_gradients(self, api):
         teacher, student = Twins(api, wide_net(api), **KEEP[api]), student_of(api, KEEP[api])
         for update in UPDATES:
             outputs = teacher.losses()
+            reshard(teacher.model)  # until a backward, parameters() yields whole weights
             follow(teacher, student, update)
             teacher.infer()
         del outputs
 
+    @standalone
     @needs("fsdp2")
-    @parametrize("student_is_kept", [False, True])
-    def test_under_mixed_precision_the_shards_keep_every_digit(self, student_is_kept):
+    def test_under_mixed_precision_the_shards_keep_every_digit(self):
         config = {**KEEP[2], **low_precision(2, torch.float32)}
         teacher, student = (Twins(2, wide_net(2), **config) for _ in range(2))
         follow(student, student, each_pair(lambda weight, _: weight.mul_(1.7)))
         for update in UPDATES:
-            teacher.infer()
-            if student_is_kept:
-                student.infer()
+            for twins in (teacher, student):
+                twins.infer()
+                reshard(twins.model)
             follow(teacher, student, update)
             assert_in_full_precision(teacher)
-        teacher.infer()
+        teacher.infer(), student.infer()
+        follow(teacher, student, UPDATES[0])
+        with self.assertRaisesRegex(RuntimeError, "is lost.*round the edit.*overrides.reshard"):
+            teacher.train()
 
     @pytest.mark.slow
+    @standalone
     @needs("fsdp2")
     def test_shadows_that_are_cloned_after_a_validation(self):
         updates = UPDATES[:-1]  # torch drops what is assigned to a DTensor that is no shard
         for config, update in itertools.product(({}, low_precision(2, torch.float32)), updates):
             twins = Twins(2, wide_net(2), **config)
             twins.infer()
+            reshard(twins.model)
             shadows = [[param.clone().detach() for param in each.parameters()] for each in twins]
             twins.train(steps=1)
             with torch.no_grad():
@@ -113,13 +167,18 @@ class TestAveraging(RankTest):
                         pair[1].copy_(pair[0])
             twins.infer()
 
+    @standalone
     @needs("fsdp2")
     def test_sums_that_start_as_zeros_like_a_copy(self):
         twins = Twins(2)
         twins.infer()
+        whole = torch.zeros_like(twins.model.head.weight)
+        reshard(twins.model)
         sums = [[torch.zeros_like(param) for param in model.parameters()] for model in twins]
         twins.train(steps=1)
         with torch.no_grad():
+            with self.assertRaisesRegex(RuntimeError, "mixed torch.Tensor and DTensor"):
+                whole.add_(twins.model.head.weight)
             for totals, model in zip(sums, twins):
                 for total, param in zip(totals, model.parameters()):
                     param.copy_(total.add_(param).add_(param))
@@ -127,7 +186,7 @@ class TestAveraging(RankTest):
 
     @needs("fsdp2")
     def test_edits_that_call_no_torch_function(self):
-        twins = Twins(2, wide_net(2), **low_precision(2, torch.float32))
+        twins = Twins(2)
         twins.infer()
         for model in twins:
             clone = model.head.weight.detach().clone()
@@ -136,18 +195,6 @@ class TestAveraging(RankTest):
                     clone.neg_(), model.head.bias.neg_()
                 model.head.weight.copy_(clone)
         twins.train()
-
-    @fault("storage|exit code 0 but got -11")
-    @needs("fsdp2")
-    def test_parameters_that_were_listed_after_a_validation(self):
-        twins = Twins(2)
-        twins.infer()
-        listed = [list(model.parameters()) for model in twins]
-        twins.train(steps=1)
-        with torch.no_grad():
-            for param in itertools.chain(*listed):
-                param.mul_(0.5)
-        twins.infer()
 
 
 @instantiate_parametrized_tests
@@ -158,6 +205,8 @@ class TestAssigningData(RankTest):
             twins = Twins(api, wide_net(api), **config)
             for before in (twins.assert_same, twins.train, twins.infer):
                 before()
+                if "mp_policy" in config:
+                    reshard(twins.model)  # an edit in low precision is refused
                 for param in itertools.chain(*(model.parameters() for model in twins)):
                     param.data = param.data * 0.5
                 twins.infer()
@@ -170,11 +219,28 @@ class TestAssigningData(RankTest):
             twins.train()
             others = [[param.data * 0.5 for param in model.parameters()] for model in twins]
             for _ in range(2):
+                if api == 2:
+                    reshard(twins.model)  # the values are DTensors
                 for model, values in zip(twins, others):
                     for at, param in enumerate(model.parameters()):
                         param.data, values[at] = values[at], param.data
                 twins.infer()
                 twins.infer()
+            twins.train()
+
+    @standalone
+    @needs("fsdp2")
+    def test_a_dtensor_to_a_copy_is_refused(self):
+        for use in ("infer", "reshard"):
+            twins = Twins(2)
+            values = [param.data * 0.5 for param in twins.model.parameters()]
+            twins.infer()
+            gathered = [type(param) is nn.Parameter for param in twins.model.parameters()]
+            for param, value in itertools.compress(zip(twins.model.parameters(), values), gathered):
+                param.data = value
+            with self.assertRaisesRegex(RuntimeError, "is lost.*assigned a DTensor.*reshard"):
+                twins.infer() if use == "infer" else reshard(twins.model)
+            twins.infer()
             twins.train()
 
     @needs("fsdp2")
@@ -188,13 +254,16 @@ class TestAssigningData(RankTest):
 
     @standalone
     @needs("fsdp2")
-    def test_another_shape_or_dtype_is_refused(self):
-        twins = Twins(2)
-        weight = twins.model.head.weight
-        for value in (weight.data.double(), torch.ones(2, WIDTH, device=device())):
-            with self.assertRaisesRegex(RuntimeError, "Net.head.weight.data.* before fully_shard"):
-                weight.data = value
-        twins.train()
+    def test_another_shape_or_dtype_is_left_to_torch(self):
+        def outcomes():
+            for convert in (lambda data: data.double(), lambda data: torch.cat([data, data], 1)):
+                weight = Twins(2).model.head.weight
+                weight.data = convert(weight.data)
+                yield weight.dtype, weight.shape, weight._local_tensor
+
+        ours = list(outcomes())
+        revert()
+        self.assertEqual(ours, list(outcomes()))
 
     @parametrize("use_orig_params", [False, True])
     def test_in_a_summon(self, use_orig_params):
@@ -220,9 +289,10 @@ class TestAssigningData(RankTest):
             for model in twins:
                 model.head.weight.data = torch.ones_like(model.head.weight.data)
             twins.infer()
-            twins.assert_same()
-            if api == 2:
-                twins.model.reshard()
+            if not config:  # in low precision, the copy must have its old values before a reshard
+                twins.assert_same()
+                if api == 2:
+                    twins.model.reshard()
             for model, backup in zip(twins, backups):
                 model.head.weight.data = backup
             twins.infer()

@@ -149,7 +149,10 @@ class TestCalls(RankTest):
     @parametrize("api", apis())
     def test_a_head_is_trained_on_features_whose_graph_was_dropped(self, api):
         def call(model, x):
-            return model.head(model(x).detach().requires_grad_())
+            features = model(x).detach().requires_grad_()
+            if api == 2:
+                torch_overrides.reshard(model)
+            return model.head(features)
 
         twins = Twins(api)
         for clips in (False, True, False):
@@ -158,6 +161,60 @@ class TestCalls(RankTest):
                 self.assertEqual(*(torch_overrides.clip_grad_norm_(each, 0.01) for each in twins))
             twins.step()
             twins.assert_same()
+
+    @standalone
+    @needs("fsdp2")
+    def test_without_that_reshard_fsdp2_refuses_the_step(self):
+        """Until the step, this looks like a chunked loss, whose last backward reduces."""
+        twins = Twins(2)
+        twins.renew_optimizers()
+        twins.backward(lambda model, x: model.head(model(x).detach().requires_grad_()))
+        with self.assertRaisesRegex(RuntimeError, "miss a gradient of Net.*overrides.reshard"):
+            twins.step()
+        with self.assertRaisesRegex(RuntimeError, "no backward hook of FSDP"):
+            torch_overrides.clip_grad_norm_(twins.model, 0.01)
+        twins.assert_same(gradients=False)
+
+    @standalone
+    @needs("fsdp2")
+    def test_ranks_that_train_different_heads_get_an_error(self):
+        """FSDP2 would average the one head's gradient with the other's, which has its size."""
+        heads = ("head", "branch.1")
+        for features in (through("encoder"), lambda _, x: x):
+            twins = Twins(2)
+            twins.renew_optimizers()
+            x = features(twins.model, twins.batches()[self.rank])
+            with self.assertRaisesRegex(
+                RuntimeError, r"only some ranks have a gradient for Net\.branch\.1"
+            ):
+                through(heads[self.rank])(twins.model, x).sum().backward()
+            twins.assert_same(gradients=False)
+            twins.train(lambda model, x: sum(through(name)(model, x) for name in heads))
+
+    @needs("unused_params")
+    def test_ranks_train_different_heads_if_fsdp2_sends_zeros(self):
+        twins, heads = Twins(2), [through("head"), through("branch.1")]
+        twins.model.set_reduce_scatter_unused_params(True)
+        twins.renew_optimizers()
+        batches = twins.batches()
+        heads[self.rank](twins.model, batches[self.rank]).sum().backward()
+        (sum(head(twins.twin, x).sum() for head, x in zip(heads, batches)) / 2).backward()
+        twins.step()
+        twins.assert_same()
+
+    @standalone
+    def test_a_penalty_on_a_raw_shard_beside_an_inner_call_gets_an_error(self):
+        def remedied(model, x):
+            return model.score(x) + torch_overrides.get_full_parameter(model, "head.weight").norm()
+
+        for name in ("head", "decoder.mix"):
+            twins = Twins(use_orig_params=True)
+            output = twins.model.score(twins.batches()[self.rank])
+            loss = output.sum() + twins.model.get_submodule(name).weight.norm()
+            with self.assertRaisesRegex(RuntimeError, f"uses Net.{name}.weight .*get_full_param"):
+                loss.backward()
+            twins.model.zero_grad()
+            twins.train(remedied)
 
     def test_the_inner_module_keeps_its_wrapper_alive_and_no_longer(self):
         twins = Twins(use_orig_params=True)

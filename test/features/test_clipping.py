@@ -14,11 +14,21 @@ from torch.testing._internal.common_utils import (
     run_tests,
 )
 
-from harness.case import RankTest, apis, control, fault, standalone
+from harness.case import RankTest, apis, control, device, fault, standalone
 from harness.models import CONFIGS, WIDTH, Net, part_of, rootless, shard
 from harness.recording import collectives_of, meetings_of, operations_of
 from harness.twins import Twins, from_every_rank, whole
 from torch_overrides import clip_grad_norm_, no_sync
+
+
+def combined(norm, order=2):
+    """What programs do with the norm of a rank's FSDP1 shards."""
+    return torch.linalg.vector_norm(torch.stack(from_every_rank(norm.cpu())), order).to(norm)
+
+
+def local_norm(params, order=2):
+    gradients = [param.grad.flatten() for param in params if param.grad is not None]
+    return torch.linalg.vector_norm(torch.cat([torch.zeros(1, device=device()), *gradients]), order)
 
 
 @instantiate_parametrized_tests
@@ -54,15 +64,17 @@ class TestClipping(RankTest):
             twins = Twins(api, sharder=sharder, **config)
             for name, order in (("", 2), ("", math.inf), ("encoder.1", 1)):
                 twins.backward()
+                # Where FSDP1 shards, torch's function returns the norm of this rank's gradients.
+                own = api == 1 and local_norm(part_of(twins.model, name).parameters(), order)
                 got, wanted = (
                     aliased(part_of(model, name).parameters(), 0.01, norm_type=order)
                     for model in twins
                 )
-                self.assertEqual(whole(got), wanted)
+                self.assertEqual(whole(got), own if api == 1 else wanted)
                 twins.assert_same()
                 twins.step()
 
-    def test_torchs_own_function_on_a_list_that_is_empty_on_one_rank(self):
+    def test_torchs_own_function_with_a_rank_that_has_no_gradient(self):
         def make():
             net = Net().requires_grad_(False)
             net.head.weight.requires_grad_(True)
@@ -70,9 +82,38 @@ class TestClipping(RankTest):
 
         twins = Twins(net=make, use_orig_params=True)
         twins.backward()
-        with_gradients = ([p for p in model.parameters() if p.grad is not None] for model in twins)
-        self.assertEqual(*(aliased(params, 0.01) for params in with_gradients))
+        got, wanted = (aliased(model.parameters(), 0.01) for model in twins)
+        self.assertEqual(combined(got), wanted)
         twins.assert_same()
+
+    @control
+    def test_one_rank_clips_an_empty_list(self):
+        twins = Twins(use_orig_params=True)
+        twins.backward()
+        if self.rank == 0:
+            self.assertEqual(meetings_of(lambda: self.assertEqual(aliased([], 0.01).item(), 0)), 0)
+
+    @parametrize("use_orig_params", [False, True])
+    def test_a_norm_that_is_reduced_by_hand_counts_once(self, use_orig_params):
+        twins = Twins(use_orig_params=use_orig_params)
+        for order in (2, 1, math.inf):
+            twins.backward()
+            got, wanted = (aliased(model.parameters(), 0.01, order) for model in twins)
+            self.assertEqual(combined(got, order), wanted)
+            twins.assert_same()
+
+    @standalone
+    @parametrize("use_orig_params", [False, True])
+    def test_torchs_own_function_is_non_finite_on_every_rank(self, use_orig_params):
+        for value, order in itertools.product((math.nan, math.inf), (2, math.inf)):
+            twins = Twins(use_orig_params=use_orig_params)
+            twins.backward()
+            gradients = (each.grad for each in twins.model.parameters() if each.grad is not None)
+            if self.rank == 1:
+                next(gradients)[0] = value
+            with self.assertRaisesRegex(RuntimeError, "non-finite"):
+                aliased(twins.model.parameters(), 1, order, error_if_nonfinite=True)
+            self.assertFalse(aliased(twins.model.parameters(), 1, order).isfinite())
 
     @control
     def test_torchs_own_function_on_gradients_that_no_sync_left_whole(self):
@@ -85,13 +126,9 @@ class TestClipping(RankTest):
     def test_torchs_own_function_on_one_rank_and_with_no_limit(self):
         twins = Twins(use_orig_params=True)
         twins.backward()
-        with self.our_notices() as said:
-            norms = [aliased(twins.model.parameters(), math.inf) for _ in range(2)]
-        self.assertEqual(["this rank's" in each for each in said], [True] * (self.rank == 0))
-        wanted = aliased(twins.twin.parameters(), math.inf)
-        self.assertEqual(
-            sum(each**2 for each in from_every_rank(norms[0].cpu())), wanted.cpu() ** 2
-        )
+        self.assertEqual(collectives_of(lambda: aliased(twins.model.parameters(), math.inf)), [])
+        got, wanted = (aliased(model.parameters(), math.inf) for model in twins)
+        self.assertEqual(combined(got), wanted)
         os.environ["TORCH_OVERRIDES_TIMEOUT"] = "0.5"
         if self.rank == 0:
             self.assertEqual(collectives_of(lambda: aliased(twins.twin.parameters(), 1e9)), [])
@@ -129,11 +166,13 @@ class TestClipping(RankTest):
         twins.backward()
         for model in twins:
             model.head.pole.grad = torch.full_like(model.head.pole, 1 + 1j)
-        self.assertEqual(*(aliased(model.parameters(), 0.01) for model in twins))
-        self.assertEqual(twins.model.head.pole.grad, twins.twin.head.pole.grad)
+        for model in twins:
+            aliased(model.parameters(), 0.01)
+        twins.assert_same()
         params = [each for each in twins.model.parameters() if self.rank or not each.is_complex()]
-        first, *others = from_every_rank(aliased(params, 0.01).item())
-        self.assertEqual(others, [first])
+        before = local_norm(params)
+        aliased(params, 0.001)
+        self.assertEqual(*from_every_rank((local_norm(params) / before).item()))
 
     @standalone
     @parametrize("api", apis())

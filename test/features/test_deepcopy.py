@@ -1,9 +1,14 @@
 """A deep copy of a sharded model is independent of it, and sharded alike."""
 
 import copy
+import functools
 import gc
+import itertools
 import pickle
+import sys
+import types
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -27,6 +32,7 @@ from harness.models import (
     DEFAULT,
     KEEP,
     WIDTH,
+    Leaf,
     Net,
     low_precision,
     rootless,
@@ -86,6 +92,8 @@ class TestDeepcopy(RankTest):
             copies = self.assert_copies(twins)
             self.assertEqual(*(collectives_of(each.backward) for each in (copies, twins)))
             self.assertEqual(*(each.infer().dtype for each in (copies, twins)))
+            if api == 2:  # a copy frees its weights after inference, to be averaged with shards
+                torch_overrides.reshard(twins.model)
             self.assertEqual(*(gathered_units(each.model) for each in (copies, twins)))
 
     @needs("fsdp2")
@@ -251,8 +259,53 @@ class TestDeepcopy(RankTest):
         with FSDP.state_dict_type(model, fsdp.StateDictType.FULL_STATE_DICT, config):
             state = model.state_dict()
         if self.rank == 0:
-            with self.assertRaisesRegex(RuntimeError, "editing 'head.bias' in place would not"):
-                state["head.bias"].mul_(2)
+            state["head.bias"].mul_(2)
+            with self.assertRaisesRegex(RuntimeError, "editing 'head.bias' in place did not"):
+                model(torch.ones(WIDTH, device=device()))
+
+    @standalone
+    @parametrize("api", apis())
+    @parametrize("sharder", [shard, wrap_blocks, rootless], name_fn=lambda each: each.__name__)
+    def test_a_function_that_holds_the_original_is_refused(self, api, sharder):
+        twins = Twins(api, sharder=sharder, **DEFAULT[api])
+        top, head, forward = twins.plain, twins.plain.head, twins.plain.forward
+        for module, name, function in (
+            (top, "forward", lambda x: forward(x)),
+            (top, "forward", types.MethodType(lambda _, x: forward(x), top)),
+            (top, "score", functools.partial(lambda x, layer=head: layer(x))),
+            (top.decoder.mix, "project", lambda x: x @ twins.model.head.weight + head.bias),
+        ):
+            with mock.patch.object(module, name, function, create=True):
+                with self.assertRaisesRegex(RuntimeError, f"attribute '.*{name}'.*MethodType"):
+                    copy.deepcopy(twins.model)
+        with top.register_forward_hook(lambda _module, _args, output: head(output)):
+            with self.assertRaisesRegex(RuntimeError, "attribute '_forward_hooks'"):
+                copy.deepcopy(twins.model)
+        for model in (top, twins.twin):
+            model.forward = types.MethodType(lambda self, x: Net.forward(self, x) * 2, model)
+        copies = twins.copied()
+        with torch.no_grad():
+            for param in (param for model in copies for param in model.parameters()):
+                param.mul_(0.5)
+        copies.infer()
+        twins.infer()
+
+    @standalone
+    @parametrize("api", apis())
+    @parametrize("has_a_unit_on_top", [False, True])
+    def test_the_work_is_linear_in_the_units(self, api, has_a_unit_on_top):
+        def calls_to_copy(units):
+            model = nn.Sequential(*(wrap(Leaf().to(device()), api) for _ in range(units)))
+            model, calls = wrap(model, api) if has_a_unit_on_top else model, itertools.count()
+            sys.setprofile(lambda _frame, event, _: event == "call" and next(calls))
+            try:
+                copy.deepcopy(model)
+            finally:
+                sys.setprofile(None)
+            return next(calls)
+
+        calls_to_copy(1)  # fills the caches
+        self.assertLess(calls_to_copy(60), 10.5 * calls_to_copy(6))
 
     @control
     def test_what_stock_can_copy_is_copied_as_there(self):

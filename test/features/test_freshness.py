@@ -22,6 +22,7 @@ from harness.features import FEATURES
 from harness.models import CONFIGS, DEFAULT, KEEP, WIDTH, Net, low_precision, wide_net, wrap
 from harness.recording import collectives_of, meetings_of, operations_of
 from harness.twins import Twins, through, whole
+from torch_overrides import get_full_parameter, reshard
 
 EDITS = [
     lambda model, _: [param.mul_(0.5) for param in model.parameters()],
@@ -29,6 +30,8 @@ EDITS = [
     lambda _, earlier: [param.data.add_(0.25) for param in earlier],
     lambda model, _: torch._foreach_mul_(list(model.parameters()), 1.5),
 ]
+
+LOST = r"the edit of Net\.head\.\w+ is lost"
 
 
 def edit(twins, how, earlier=(None, None)):
@@ -73,22 +76,57 @@ class TestEdits(RankTest):
                 forwards * 2, itertools.cycle(EDITS), itertools.cycle(uses)
             ):
                 forward()
+                if "mp_policy" in config and how is not EDITS[2]:
+                    reshard(twins.model)  # an edit in low precision is refused
                 edit(twins, how, earlier)
                 use()
                 twins.assert_same()
 
     @parametrize("api", apis())
     def test_through_an_attribute(self, api):
-        configs = [{}, low_precision(api, torch.float32), DEFAULT[api]]
-        for config, use in itertools.product(configs, ("infer", "assert_same_state", "train")):
+        def in_place(model, _):
+            model.head.weight.mul_(2), model.head.bias.zero_()
+
+        def through_data(model, _):
+            model.head.weight.data.mul_(2), model.head.bias.data.zero_()
+
+        # No counter shows an edit of `.data` of a flat parameter's view, which is no Parameter.
+        cases = [({}, in_place), (DEFAULT[api], in_place), (DEFAULT[api], through_data)]
+        for (config, how), use in itertools.product(cases, ("infer", "assert_same_state", "train")):
             twins = Twins(api, wide_net(api), **config)
             twins.infer()
-            edit(
-                twins,
-                lambda model, _: (model.head.weight.data.mul_(2), model.head.bias.data.zero_()),
-            )
+            edit(twins, how)
             getattr(twins, use)()
+            reshard(twins.model)
             twins.assert_same()
+
+    @standalone
+    @parametrize("api", apis())
+    def test_through_an_attribute_in_low_precision_is_refused(self, api):
+        for use in (Twins.train, lambda twins: reshard(twins.model)):
+            twins = Twins(api, wide_net(api), **low_precision(api, torch.float32))
+            twins.renew_optimizers()
+            twins.infer()
+            with torch.no_grad():
+                for layer in (twins.model.head, twins.model.branch[1]):  # in each rank's shard
+                    layer.weight.mul_(2)
+            with self.assertRaisesRegex(RuntimeError, "weight is lost.*float32.*overrides.reshard"):
+                use(twins)
+            twins.infer()
+            for model in twins:
+                model.zero_grad()
+            twins.train()
+
+    @standalone
+    @parametrize("api", apis())
+    def test_a_rank_that_holds_nothing_of_the_refused_edit_raises_too(self, api):
+        """Otherwise it goes on to its next collective, and waits there alone."""
+        twins = Twins(api, wide_net(api), **low_precision(api, torch.float32))
+        twins.infer()
+        with torch.no_grad():
+            twins.model.head.weight[0].mul_(2)
+        with self.assertRaisesRegex(RuntimeError, LOST):
+            reshard(twins.model)
 
     @parametrize("api", apis())
     def test_that_changes_one_ranks_shard_only(self, api):
@@ -138,37 +176,27 @@ class TestEdits(RankTest):
             with self.assertRaisesRegex(RuntimeError, "After an edit.* of Net .* rank 1 did not"):
                 twins.infer()
 
-    @needs("storage_use_count")
     @parametrize("api", apis())
-    def test_that_no_version_counter_shows(self, api):
-        def local(tensor):
-            return getattr(tensor, "_local_tensor", tensor)
-
+    def test_through_a_detached_alias(self, api):
         twins = Twins(api, **KEEP[api])
-        held = [[local(param.detach()) for param in model.parameters()] for model in twins]
+        held = [[param.detach() for param in model.parameters()] for model in twins]
         for _ in range(2):
             twins.infer()
-            edit(twins, EDITS[2], held)
-        del held
-        twins.infer()
-        own_group = [dist.new_group([rank]) for rank in range(self.world_size)][self.rank]
-        for param in itertools.chain(*(model.parameters() for model in twins)):
-            alias = param.data
-            dist.all_gather_into_tensor(alias, alias * 2, own_group)
+            edit(twins, lambda _, earlier: [alias.add_(0.25) for alias in earlier], held)
         twins.infer()
         twins.train()
 
     @parametrize("api", apis())
     def test_below_the_precision_of_the_copy(self, api):
         twins = Twins(api, wide_net(api), **KEEP[api], **low_precision(api, torch.float32))
+        shards = [list(model.parameters()) for model in twins]
         for _ in range(2):
             twins.infer()
-            edit(
-                twins, lambda model, _: [param.data.mul_(1 + 1e-8) for param in model.parameters()]
-            )
+            edit(twins, lambda _, earlier: [each.data.mul_(1 + 1e-8) for each in earlier], shards)
         twins.tolerance = 1e-12
         twins.assert_same()
         twins.tolerance = 1e-5
+        reshard(twins.model)
         edit(twins, EDITS[1])
         twins.infer()
 
@@ -229,15 +257,21 @@ class TestEdits(RankTest):
             twins.step()
             twins.infer()
 
+    @standalone
     @needs("fsdp2")
-    def test_of_the_copy_and_of_the_shard_count_in_their_order(self):
-        twins = Twins(2)
-        earlier = [list(model.parameters()) for model in twins]
-        for order in ((EDITS[0], EDITS[2]), (EDITS[2], EDITS[0], EDITS[2], EDITS[1])):
+    def test_of_both_the_copy_and_the_shard_need_a_reshard_in_between(self):
+        for first, second in itertools.permutations((EDITS[0], EDITS[2])):
+            twins = Twins(2)
+            earlier = [list(model.parameters()) for model in twins]
             twins.infer()
-            for how in order:
+            edit(twins, first, earlier)
+            reshard(twins.model)
+            edit(twins, second, earlier)
+            twins.infer()
+            for how in (first, second):
                 edit(twins, how, earlier)
-            twins.infer()
+            with self.assertRaisesRegex(RuntimeError, LOST + ".*shard was edited too.*reshard"):
+                twins.infer()
 
     @parametrize("api", apis())
     def test_a_fused_step_after_validation(self, api):
@@ -315,14 +349,26 @@ class TestWeightsAsTensors(RankTest):
     def test_the_head_learns_from_an_inner_calls_features(self):
         Twins(2).train(self.project(through("branch.1")))
 
+    @standalone
     @needs("fsdp2")
-    def test_the_head_learns_from_a_forwards_features(self):
+    def test_a_gradient_that_nothing_reduces_raises_at_the_step(self):
         twins = Twins(2)
         twins.renew_optimizers()
-        for _ in range(2):
-            twins.backward(self.project(through()))
+        twins.backward(self.project(through()))
+        with self.assertRaisesRegex(RuntimeError, "miss a gradient of Net.*get_full_parameter"):
             twins.step()
-            twins.assert_same()
+        twins.assert_same(gradients=False)
+
+        def remedied(model, x):
+            with torch.no_grad():
+                hidden = model(x)
+            reshard(model)
+            head = [get_full_parameter(model, f"head.{name}") for name in ("weight", "bias")]
+            return nn.functional.linear(hidden, *head)
+
+        for model in twins:
+            model.zero_grad()
+        twins.train(remedied)
 
     @standalone
     def test_a_flat_parameters_view_is_never_silently_left_out(self):

@@ -20,7 +20,7 @@ from torch.testing._internal.common_utils import (
 )
 
 from harness.case import RankTest, apis, control, device, fault, needs, standalone
-from harness.models import CONFIGS, WIDTH, Block, Leaf, Net, low_precision, wide_net, wrap
+from harness.models import CONFIGS, DEFAULT, WIDTH, Block, Leaf, Net, low_precision, wide_net, wrap
 from harness.recording import collectives_of, meetings_of
 from harness.twins import Twins, assert_same_state, through
 
@@ -66,13 +66,16 @@ class TestGenerate(RankTest):
         assert_same_state(twins.model.generate(None), twins.twin.state_dict())
         twins.train()
 
-    @control
+    @standalone
     @needs("fsdp2")
-    def test_it_takes_full_tensors(self):
-        twins = Twins(
-            2, generating(lambda self, _: self.head.weight.data.to(torch.double).full_tensor())
-        )
-        self.assertEqual(twins.model.generate(None), twins.twin.head.weight.double())
+    def test_an_attribute_is_a_plain_tensor_and_parameters_are_shards(self):
+        def read(self, _):
+            return next(self.head.parameters()).full_tensor(), self.head.weight.data
+
+        twins = Twins(2, generating(read))
+        for weight in twins.model.generate(None):
+            self.assertIs(type(weight), torch.Tensor)
+            self.assertEqual(weight, twins.twin.head.weight)
 
     @control
     def test_it_summons_its_wrapper(self):
@@ -87,9 +90,22 @@ class TestGenerate(RankTest):
     @control
     @parametrize("api", apis())
     def test_one_rank_generates_with_no_sharded_weight(self, api):
-        twins = Twins(api, generating(lambda self, x: x.type_as(self.head.weight) * 2))
+        twins = Twins(api, generating(lambda self, x: x.type_as(next(self.parameters())) * 2))
         if self.rank == 0:
             self.assertEqual(meetings_of(lambda: twins.infer(generate)), 0)
+
+    @standalone
+    @parametrize("api", apis())
+    def test_one_rank_that_reads_a_sharded_weight_gets_an_error(self, api):
+        twins = Twins(api, generating(lambda self, x: x.type_as(self.head.weight) * 2))
+        os.environ["TORCH_OVERRIDES_TIMEOUT"] = "0.3"
+        if self.rank == 0:
+            with self.assertRaisesRegex(RuntimeError, r"generate\(\) .* 1 did not.* every rank"):
+                twins.model.generate(torch.ones(WIDTH, device=device()))
+        del os.environ["TORCH_OVERRIDES_TIMEOUT"]
+        dist.barrier()
+        twins.infer(generate)
+        twins.train()
 
     @parametrize("api", apis())
     def test_it_uses_a_weight_as_a_tensor_and_meets_once(self, api):
@@ -244,8 +260,27 @@ class TestInnerCalls(RankTest):
             self.assertEqual(inspect.getfullargspec(ours), inspect.getfullargspec(plain))
             self.assertEqual(inspect.signature(ours), inspect.signature(plain))
             self.assertIs(weakref.WeakMethod(ours)().__self__, twins.plain)
-            self.assertIs(ours.__code__, plain.__code__)
-        self.assertFalse(twins.model.head._compiled_call_impl)
+            self.assertEqual(inspect.getargs(ours.__code__), inspect.getargs(plain.__code__))
+
+    @control
+    @parametrize("api", apis())
+    def test_introspection_does_not_notice_us(self, api):
+        class Streaming(Net):
+            def generate(self, x):
+                yield x
+
+        def public(module):
+            return {name for name in vars(module) if not name.startswith("_")}
+
+        twins = Twins(api, Streaming, **DEFAULT[api])
+        for action in (twins.assert_same, twins.infer, twins.train):
+            action()
+            self.assertTrue(inspect.isgeneratorfunction(twins.plain.generate))
+            for module, twin in twins._twin_of.items():
+                self.assertIsNone(module._compiled_call_impl)
+                # FSDP1 has no hook for a direct call of the forward of a module that it wraps.
+                if api == 2 or not isinstance(module, Leaf):
+                    self.assertEqual(public(module) - public(twin), set(), msg=str(type(module)))
 
     @control
     @pytest.mark.slow

@@ -15,8 +15,9 @@ from torch.testing._internal.common_utils import (
     parametrize,
     run_tests,
 )
+from torch.utils._pytree import tree_map_only
 
-from harness.case import RankTest, apis
+from harness.case import RankTest, apis, needs, standalone
 from harness.models import (
     CONFIGS,
     DEFAULT,
@@ -36,6 +37,40 @@ from harness.twins import Twins, through
 from torch_overrides import summon_full_params
 
 pytestmark = pytest.mark.standalone
+
+
+class Packed(torch.Tensor):
+    """Like a quantised weight, it can be gathered only through FSDP2's extension methods."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def __new__(cls, values):
+        layout = {"strides": values.stride(), "storage_offset": values.storage_offset()}
+        self = cls._make_wrapper_subclass(
+            cls, values.shape, dtype=values.dtype, device=values.device, **layout
+        )
+        self.values_inside = values
+        return self
+
+    def __tensor_flatten__(self):
+        return ["values_inside"], None
+
+    @staticmethod
+    def __tensor_unflatten__(tensors, *_):
+        return Packed(tensors["values_inside"])
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        if "c10d" in func.namespace:
+            raise NotImplementedError(f"Packed does not support {func}")
+        args, kwargs = tree_map_only(cls, lambda each: each.values_inside, (args, kwargs or {}))
+        return tree_map_only(torch.Tensor, cls, func(*args, **kwargs))
+
+    def fsdp_pre_all_gather(self, mesh):
+        return (self.values_inside,), None
+
+    def fsdp_post_all_gather(self, outputs, metadata, param_dtype, *, out=None):
+        return None if out is not None else (outputs[0], outputs)
 
 
 @torch.no_grad()
@@ -188,6 +223,30 @@ class TestSummon(RankTest):
             del os.environ["TORCH_OVERRIDES_TIMEOUT"]
         dist.barrier()
         twins.train(through("head"))
+
+    @standalone
+    @needs("fsdp2")
+    def test_a_weight_that_cannot_be_gathered_is_named(self):
+        def sharder(net, api):
+            net.head.weight = nn.Parameter(Packed(net.head.weight.detach()), requires_grad=False)
+            return shard(net, api)
+
+        def make():
+            net = Net()
+            net.head = nn.Linear(WIDTH, 4)  # an extension pads uneven shards by itself
+            net.head.weight.requires_grad_(False)
+            return net
+
+        twins = Twins(2, make, sharder)
+        with self.assertRaisesRegex(NotImplementedError, "Net.head.weight, .* a Packed"):
+            with summon_full_params(twins.model):
+                pass
+        with summon_full_params(twins.model.decoder):
+            self.assertEqual(twins.model.decoder.mix.weight, twins.twin.decoder.mix.weight)
+        for _ in range(2):
+            twins.backward()
+            twins.step()
+        twins.infer()
 
     def test_an_unsharded_model_is_left_alone(self):
         model = Net()

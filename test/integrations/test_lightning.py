@@ -1,5 +1,6 @@
 """Real Lightning on two ranks, with nothing but the import."""
 
+import copy
 import importlib
 import os
 
@@ -17,9 +18,9 @@ from torch.testing._internal.common_utils import (
 
 from harness.case import RankTest, control, device, fault, standalone
 from harness.libraries import fsdp_strategy
-from harness.models import Block, Leaf
+from harness.models import WIDTH, Block, Leaf, Net
 from harness.recording import collectives_of
-from harness.twins import Twins
+from harness.twins import Twins, from_every_rank
 
 pytestmark = pytest.mark.libraries
 
@@ -51,6 +52,25 @@ def hand_wrapped(fabric):
     return twins
 
 
+def with_nothing_trainable_outside(fabric):
+    def make():
+        return nn.Sequential(Block(), Block(), Leaf().requires_grad_(False))
+
+    def set_up(net, _):
+        with fabric.init_module():
+            net[0], net[1] = wrap(net[0]), wrap(net[1])
+        return fabric.setup_module(net)
+
+    twins = Twins(net=make, sharder=set_up, tolerance=1e-4)
+    twins.run_backward = fabric.backward
+    twins.optimizers[:] = [
+        torch.optim.Adam([each for each in model.parameters() if each.requires_grad], lr=0.01)
+        for model in twins
+    ]
+    twins.optimizers[0] = fabric.setup_optimizers(twins.optimizers[0])
+    return twins
+
+
 @instantiate_parametrized_tests
 class TestFabric(RankTest):
     @parametrize(
@@ -75,10 +95,13 @@ class TestFabric(RankTest):
         twins.assert_same()
 
     @parametrize("kind", ["sharded", "full"])
-    def test_resume(self, kind):
+    @parametrize(
+        "build", [hand_wrapped, with_nothing_trainable_outside], name_fn=lambda each: each.__name__
+    )
+    def test_resume(self, kind, build):
         # Stock torch's full optimizer state is wrong on the CPU with original parameters.
         fabric = launch(state_dict_type=kind, use_orig_params=kind == "sharded")
-        stopped, resumed = hand_wrapped(fabric), hand_wrapped(fabric)
+        stopped, resumed = build(fabric), build(fabric)
         stopped.train()
         for act, twins in ((fabric.save, stopped), (fabric.load, resumed)):
             act(self.folder / "all", {"model": twins.model, "optimizer": twins.optimizers[0]})
@@ -140,13 +163,59 @@ class TestFabric(RankTest):
         self.assertEqual(norm, nn.utils.clip_grad_norm_(twins.twin.parameters(), 0.01))
         twins.assert_same()
 
-    @standalone
-    def test_unfreezing_what_was_left_outside_warns_once(self):
+    def test_what_is_unfrozen_later_is_synchronised(self):
         twins = self.one_sharded_child(launch(), Leaf().requires_grad_(False))
-        twins.plain[1].requires_grad_(True)
-        with self.our_warnings() as warned:
-            twins.infer(), twins.infer()
-        self.assertEqual(["1.weight was unfrozen" in each for each in warned], [True])
+        twins.train()
+        with torch.no_grad():
+            twins.plain[1].bias.add_(self.rank)
+        for model in (twins.plain, twins.twin):
+            model[1].requires_grad_(True)
+        twins.train()
+
+    @standalone
+    def test_buffers_and_frozen_parameters_beside_trainable_ones_stay_each_ranks_own(self):
+        fabric, net = launch(), Net()
+        net.register_buffer("seen", torch.tensor(self.rank))
+        net.head.requires_grad_(False)
+        with torch.no_grad():
+            for bias in (net.head.bias, net.branch[1].bias):
+                bias.fill_(self.rank)
+        with fabric.init_module():
+            wrap_by_hand(net)
+        fabric.backward(fabric.setup_module(net)(torch.randn(3, WIDTH) + self.rank).sum())
+        self.assertEqual({net.seen.item(), *net.head.bias.tolist()}, {self.rank})
+        self.assertEqual(set(net.branch[1].bias.tolist()), {0})
+        self.assertEqual(*from_every_rank(net.branch[1].bias.grad.cpu()))
+
+    @control
+    @parametrize("build", [hand_wrapped, with_nothing_trainable_outside], lambda f: f.__name__)
+    def test_top_units_stay_gathered_for_a_rank_that_scores_alone(self, build):
+        twins = build(launch())
+        twins.infer()
+        if self.rank == 0:
+            self.assertEqual(collectives_of(twins.infer), [])
+
+    @fault("no_backward_sync|Blocking backward sync")
+    def test_with_nothing_trainable_outside_we_are_silent_and_everything_works(self):
+        fabric = launch()
+        with self.our_notices() as said:
+            twins = with_nothing_trainable_outside(fabric)
+            self.assertNotIn("allreduce", dict(collectives_of(twins.backward)))
+            twins.step()
+            with fabric.no_backward_sync(twins.model):
+                self.assertEqual(set(dict(collectives_of(twins.backward))), {"allgather"})
+            twins.backward()
+            norm = fabric.clip_gradients(twins.model, twins.optimizers[0], max_norm=0.01)
+            self.assertEqual(norm, nn.utils.clip_grad_norm_(twins.twin.parameters(), 0.01))
+            twins.assert_same()
+            twins.step()
+            saved = copy.deepcopy(twins.twin[1].state_dict())
+            fabric.save(self.folder / "part", {"part": twins.plain[1]})
+            twins.train()
+            fabric.load(self.folder / "part", {"part": twins.plain[1]})
+            twins.twin[1].load_state_dict(saved)
+            twins.train()
+        self.assertEqual(said, [])
 
     @standalone
     def test_a_probe_that_one_rank_trains_gets_an_error(self):
@@ -160,10 +229,25 @@ class TestFabric(RankTest):
     def test_a_model_that_make_root_refuses_runs_as_before(self):
         fabric = launch()
         with fabric.init_module():
-            model = nn.Sequential(wrap(Block()), wrap(Block(), use_orig_params=False))
+            model = nn.Sequential(wrap(Block()), wrap(Block()), nn.LazyLinear(WIDTH))
         with self.our_warnings() as warned:
             fabric.backward(fabric.setup_module(model)(torch.ones(5, device=device())).sum())
         self.assertIn("NOT synchronised", warned[0])
+
+    @control
+    def test_units_may_differ_in_their_settings(self):
+        fabric = launch()
+
+        def set_up(net, _):
+            with fabric.init_module():
+                net[0], net[1] = wrap(net[0]), wrap(net[1], use_orig_params=False)
+            return fabric.setup_module(net)
+
+        with self.our_notices() as said:
+            twins = Twins(net=lambda: nn.Sequential(Block(), Block()), sharder=set_up)
+            twins.run_backward = fabric.backward
+            twins.train()
+        self.assertEqual(said, [])
 
 
 @instantiate_parametrized_tests

@@ -10,10 +10,10 @@ from torch.testing._internal.common_utils import (
 )
 
 from harness.case import RankTest, apis, control, fault
-from harness.libraries import logits, shard_layers, tiny
+from harness.libraries import layers, logits, shard_layers, tiny
 from harness.models import wrap
 from harness.recording import collectives_of
-from harness.twins import Twins, gathered_units
+from harness.twins import Twins
 
 pytestmark = pytest.mark.libraries
 
@@ -52,12 +52,15 @@ class TestMerging(RankTest):
 
     @fault("Lists differ|mismatch|differs")
     def test_one_unit_is_gathered_at_a_time(self):
+        def is_whole(layer):
+            return layer.self_attn.q_proj.base_layer.weight.ndim == 2
+
         twins, counts = lora(), []
         for layer in twins.plain.modules():
             if hasattr(layer, "get_delta_weight"):
 
                 def spy(*args, original=layer.get_delta_weight):
-                    counts.append(sum(gathered_units(twins.model)))
+                    counts.append(sum(is_whole(each) for each in layers(twins.model)))
                     return original(*args)
 
                 layer.get_delta_weight = spy

@@ -155,6 +155,7 @@ def shard_the_decoder(net, mesh):
     return net
 
 
+@instantiate_parametrized_tests
 class TestParallelFabric(RankTest):
     def twins(self):
         fabric = parallel_fabric(shard_the_decoder, data_parallel_size=2, tensor_parallel_size=1)
@@ -167,6 +168,20 @@ class TestParallelFabric(RankTest):
         with fabric.no_backward_sync(twins.model):
             self.assertEqual({kind for kind, _ in collectives_of(twins.backward)}, {"allgather"})
         twins.train()
+
+    @parametrize("path", ["foreach", "fused"])
+    def test_the_optimizers_paths_on_a_gpu(self, path):
+        fabric, twins = self.twins()
+        twins.optimizers[:] = [
+            torch.optim.AdamW(model.parameters(), lr=0.1, eps=1.0, **{path: True})
+            for model in twins
+        ]
+        twins.optimizers[0] = fabric.setup_optimizers(twins.optimizers[0])
+        twins.backward()
+        for model in twins:
+            nn.utils.clip_grad_norm_(model.parameters(), 0.01, foreach=True)
+        twins.train()
+        self.assertEqual(*(each.state_dict()["param_groups"] for each in twins.optimizers))
 
     @control
     def test_opt_out(self):

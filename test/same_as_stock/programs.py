@@ -219,7 +219,7 @@ def resuming(config):
 
 
 @program(where=is_fsdp2, needs=["fsdp2_open_groups"])
-def chunked_loss(config):
+def chunked_loss(config, validates=False):
     """As in torchtitan, the head runs alone on one slice at a time, and is reduced after the last.
 
     It shares a unit with the norm, which runs in the model's forward.
@@ -238,6 +238,90 @@ def chunked_loss(config):
         model.head.set_reshard_after_backward(True)
         model.head.reshard()
         hidden.backward(torch.cat([each.grad for each in slices]))
+
+    @torch.no_grad()
+    def validate(optimizer):
+        for _ in range(2 * validates):
+            for each in model(tokens(), skip_head=True).chunk(2):
+                note("validation", model.head(each))
+
+    train(model, compute_gradients, validate)
+
+
+@program(where=is_fsdp2, needs=["fsdp2_open_groups"])
+def chunked_loss_with_validations(config):
+    chunked_loss(config, validates=True)
+
+
+def shows_a_whole_head_after_forward(config):
+    """With original parameters, FSDP1's modules show shards again unless the unit is kept."""
+    return config.api != "fsdp1" or config.kept
+
+
+@program(where=shows_a_whole_head_after_forward)
+def kept_head_called_after_the_forward(config):
+    model = config.shard(LanguageModel())
+
+    def compute_gradients():
+        loss_of(model.head(model(tokens(), skip_head=True))).backward()
+
+    @torch.no_grad()
+    def validate(optimizer):
+        if config.api != "fsdp1":  # which keeps its views only for a backward
+            note("validation", model.head(model(tokens(), skip_head=True)))
+
+    train(model, compute_gradients, validate)
+
+
+def probe_a_block(config, model):
+    hidden = torch.randn(BATCH_SIZE, WIDTH, dtype=torch.bfloat16 if config.bf16 else torch.float32)
+    return note("probe", model.blocks[1](hidden))
+
+
+def adopted_part_called_alone(config, with_gradients, mid_step):
+    """The result is only looked at. The root has run by then, and so has adopted the block."""
+    model = config.shard(LanguageModel())
+
+    def probe(optimizer=None):
+        with torch.set_grad_enabled(with_gradients):
+            probe_a_block(config, model)
+
+    def compute_gradients():
+        loss = loss_of(model(tokens()))
+        probe()
+        loss.backward()
+
+    train(model, compute_gradients) if mid_step else train(model, after_step=probe)
+
+
+@program()
+def part_alone_between_steps(config):
+    adopted_part_called_alone(config, with_gradients=False, mid_step=False)
+
+
+@program(where=lambda config: is_fsdp2(config) or not config.bf16)
+def part_alone_between_steps_with_gradients(config):
+    """In bfloat16, stock FSDP1 then leaves the block's next gradient unreduced."""
+    adopted_part_called_alone(config, with_gradients=True, mid_step=False)
+
+
+@program()
+def part_alone_mid_step(config):
+    adopted_part_called_alone(config, with_gradients=False, mid_step=True)
+
+
+@program()
+def part_alone_mid_step_with_gradients(config):
+    adopted_part_called_alone(config, with_gradients=True, mid_step=True)
+
+
+@program()
+def part_alone_in_the_loss(config):
+    model = config.shard(LanguageModel())
+
+    def compute_gradients():
+        loss = loss_of(model(tokens()))
+        (loss + probe_a_block(config, model).float().square().mean()).backward()
 
     train(model, compute_gradients)
 

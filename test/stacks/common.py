@@ -6,7 +6,7 @@ import random
 import tokenizers
 import torch.distributed as dist
 
-from same_as_stock.trace import contents_of, note
+from same_as_stock.trace import note
 
 PAD, BEGIN, END = "<pad>", "<s>", "</s>"
 WORDS = [f"word{number}" for number in range(29)]
@@ -26,13 +26,8 @@ def word_tokenizer():
 
 
 def note_weights(model):
-    """Note the values of this rank's weights, but not their classes.
-
-    A trainer's last evaluation leaves FSDP2's root gathered, and the watch changes the class of
-    such parameters.
-    """
     for name, parameter in model.named_parameters():
-        note(name, contents_of(parameter))
+        note(name, parameter)
 
 
 def set_launcher_variables():
