@@ -185,7 +185,7 @@ def _finish_single_module_call(unit: Fsdp2Unit, module: nn.Module, args: Any, ou
         return None
     if _runs_alone_on_stock(unit):
         awaits_backward = any(outer in unit.tree.awaiting_backward for outer in unit.ancestors())
-        if not (
+        if torch.is_grad_enabled() and not (
             unit.forward.has_hooked_inputs or awaits_backward or unit.unsharded.needs_unshard()
         ):
             unit.backward.join_on_gradient()  # no hook of torch's would
