@@ -39,7 +39,7 @@ from ..core.tracing import recorded
 from ..core.unit import Unit
 from ..core.unit.calls import Body, UnitRef
 from ..patching.activation import ACTIVATION
-from ..patching.patcher import Patcher
+from ..patching.patcher import Patcher, require
 
 _is_fx_tracing = (
     getattr(_symbolic_trace, "is_fx_symbolic_tracing", None) or _symbolic_trace.is_fx_tracing
@@ -47,6 +47,7 @@ _is_fx_tracing = (
 
 
 def install(patcher: Patcher) -> None:
+    require(nn.Module, "_call_impl")  # interceptors look it up on a module's class
     patcher.on_revert(UNITS.subscribe(_intercept_modules_of))
     intercept_in_fsdp2_classes(patcher, "forward", _handle)
 
