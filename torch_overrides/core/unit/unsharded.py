@@ -46,6 +46,10 @@ class Unsharded(abc.ABC):
     def reshard_a_copy(self) -> None:  # noqa: B027
         """After inference, have a deep copy's ``parameters()`` yield shards again, for an EMA."""
 
+    def is_prefetched(self) -> bool:
+        """Return whether another unit's prefetch has pointed the shards at unsharded memory."""
+        return False
+
     @abc.abstractmethod
     def filter_kept(self, units: list[Any]) -> list[Any]:
         """Return the ``units`` that hold unsharded parameters. All must be of this unit's API."""

@@ -133,8 +133,9 @@ class Versions:
         """Record what has changed since the counts were noted."""
         unsharded, is_paused = self._unit.unsharded, self._param_counts is None
         if (counts := unsharded.count_shard_edits()) != self._shard_counts:
+            is_in_use = is_paused or unsharded.is_prefetched()
             for position, (now, before) in enumerate(zip(counts, self._shard_counts)):
-                if now[0] != before[0] or (now[1] != before[1] and not is_paused):
+                if now[0] != before[0] or (now[1] != before[1] and not is_in_use):
                     self._edited_shards.add(position)
         if is_paused or unsharded.user_asked_for_them:  # edits after unshard() are dropped
             return

@@ -31,6 +31,9 @@ class Fsdp1Unsharded(Unsharded):
             and not unit.unsharded.user_asked_for_them
         ]
 
+    def is_prefetched(self) -> bool:
+        return self._fsdp._handle._prefetched
+
     def announce_reshard(self) -> None:
         handle = self._fsdp._handle
 
