@@ -84,14 +84,16 @@ def _outside_the_units(weights: _Weights) -> Iterator[str]:
     ids = set(map(id, tensors))
     # to_empty() has replaced the ignored parameters of a model that was built on meta.
     replaced = {tensor.shape for tensor in tensors if tensor.is_meta}
+    # Not UNITS.around: the registry has no link yet from a module that was added after sharding.
+    units = [unit for unit in UNITS.within(outermost) if not unit.nesting.is_stand_in]
+    enclosed = {id(each) for unit in units for top in unit.modules for each in UNITS.plain(top)}
     added: list[str] = []
     outside: list[str] = []
     for name, param in weights.unowned.items():
         if not (
             id(param) in ids or param.shape in replaced or is_dtensor(param) or weight_of(param)
         ):
-            unit = UNITS.around(weights.modules[name])
-            (outside if unit is None or unit.nesting.is_stand_in else added).append(name)
+            (added if id(weights.modules[name]) in enclosed else outside).append(name)
     if added:
         yield (
             f"{_listed(added)} came into the model after sharding. FSDP does not average such "
