@@ -43,7 +43,7 @@ def _unshard_after_reducing(original: Function) -> Function:
     ) -> None:
         for check in BEFORE_UNSHARD:
             check(state, handle)
-        if not handle or (handle.uses_sharded_strategy and not handle._use_orig_params):
+        if not handle or (not handle._use_orig_params and handle.uses_sharded_strategy):
             if handle and not torch.is_grad_enabled() and UNIT in state.__dict__:
                 with _views_counting_apart(handle):
                     original(state, handle, unshard_stream, pre_unshard_stream)

@@ -35,6 +35,8 @@ def _get_parameter_data(self: torch.Tensor) -> torch.Tensor:
     if is_tracing():  # dynamo would mistake get_data for this very property
         return self.detach()
     data = get_data(self)
+    if self.__dict__.get("_params") is not None:
+        return data  # a flat parameter that only FSDP1 sees, and reads at each all-gather
     if (weight := weight_of(self)) is not None:
         data = _counted_in(weight.shard_edits, data)
         if weight.data_aliases is not None:

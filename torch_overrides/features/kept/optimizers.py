@@ -31,6 +31,8 @@ _SHARDS_INSTEAD = (
     "instead: it trains the model, with gradients averaged over the ranks. To fit a layer on each "
     "rank apart, train a plain copy of it."
 )
+ALL_VERSIONS: weakref.WeakSet[object] = weakref.WeakSet()
+"""The counters of the kept units. A usual step finds none, and need not look at its parameters."""
 _with_own_zero_grad: weakref.WeakSet[Unit] = weakref.WeakSet()
 
 
@@ -138,7 +140,7 @@ def _after_step(optimizer: Optimizer, *_: Any) -> None:
     The parameters' own counters cannot tell: a fused step raises none, and a rank that holds
     nothing of the trainable weights steps nothing.
     """
-    if not is_compiling():
+    if not is_compiling() and ALL_VERSIONS:
         for unit, weights in weights_among(parameters_of(optimizer)).items():
             if unit.unsharded.versions is not None and _were_stepped(unit, weights):
                 increment_version(weights[0].shard_edits)

@@ -104,6 +104,7 @@ class Versions:
         """None while FSDP is using the unit, and changes the counts itself."""
         self._trainable: list[bool] = []
         """Whether each of FSDP2's weights required a gradient at the last look."""
+        optimizers.ALL_VERSIONS.add(self)
         unit.unsharded.announce_reshard()
         if unit.params.are_dtensors:
             self._trainable = [shard.requires_grad for shard in unit.params.sharded()]
