@@ -35,15 +35,27 @@ def overrides(active: bool) -> Iterator[None]:
         torch_overrides.apply()
 
 
-def warmed(action: Action, active: bool = True) -> Setup:
+def built(build: Callable[[], Action], active: bool = True) -> Setup:
+    """Shard anew for each measurement: after a ``revert()``, every earlier model is stock's."""
+
     @contextlib.contextmanager
     def setup() -> Iterator[Action]:
         with overrides(active):
-            for _ in range(2):  # the checks for mistakes run in the first two steps
+            action = build()
+            for _ in range(2):  # the first pass initialises FSDP, and the second prefetches
                 action()
             yield action
 
     return setup
+
+
+def ours_and_stock(build: Callable[..., Action], *args: Any) -> tuple[Setup, Setup]:
+    return built(lambda: build(*args)), built(lambda: build(*args), active=False)
+
+
+def warmed(action: Action) -> Setup:
+    """For a comparison that has the overrides on for both sides."""
+    return built(lambda: action)
 
 
 def seconds(setup: Setup, repeats: int) -> float:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
@@ -14,17 +14,24 @@ def start_store() -> dist.TCPStore:
     return dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
 
 
-class CountingClient:
-    """Counts a rank's operations, but for those that only ask for the verdict or the token."""
+class Operations(NamedTuple):
+    """One rank's calls of the store."""
 
+    polls: int
+    """Those that only ask for the verdict or the token. They grow with the wait."""
+    others: int
+
+
+class CountingClient:
     def __init__(self, server: dist.TCPStore) -> None:
         self._store = server
-        self.operations = 0
+        self.polls = self.others = 0
 
     def __getattr__(self, name: str) -> Any:
         def counted(key: str, *args: Any) -> Any:
             is_poll = name == "compare_set" and args[0] == "" and key.endswith(("verdict", "token"))
-            self.operations += not is_poll
+            self.polls += is_poll
+            self.others += not is_poll
             return getattr(self._store, name)(key, *args)
 
         return counted
@@ -46,13 +53,13 @@ def attend_together(
         return list(pool.map(attend, present))
 
 
-def store_operations(ranks: int, absent: int) -> list[int]:
+def store_operations(ranks: int, absent: int) -> list[Operations]:
     """Return each rank's count for one meeting of a job that has met before."""
     server = start_store()
     job = start_job(server, list(range(ranks)))
     assert not any(each.missing for each in attend_together(job, timeout=60))
     for each in job:
-        each.store.operations = 0
+        each.store.polls = each.store.others = 0
     outcomes = attend_together(job[absent:], timeout=3 if absent else 60)
     assert all(each.missing == list(range(absent)) for each in outcomes)
-    return [each.store.operations for each in job[absent:]]
+    return [Operations(each.store.polls, each.store.others) for each in job[absent:]]

@@ -13,6 +13,7 @@ import statistics
 import sys
 import tempfile
 import warnings
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -26,7 +27,9 @@ import torch_overrides
 from benchmarks.measure import (
     Action,
     Setup,
+    built,
     collectives,
+    ours_and_stock,
     overrides,
     peak_bytes,
     python_calls,
@@ -42,10 +45,27 @@ from benchmarks.models import Gpt, Tiny, device, shard, tokens, training_step
 APIS = (1, 2)
 
 
+def _step_of(plain: nn.Module, api: int, batch: torch.Tensor) -> Action:
+    return training_step(shard(copy.deepcopy(plain), api), batch)
+
+
+def _forward_of(plain: nn.Module, api: int, batch: torch.Tensor, keep: bool) -> Action:
+    model = shard(copy.deepcopy(plain), api, keep=keep)
+    action = torch.no_grad()(functools.partial(model, batch))
+    weakref.finalize(action, _free_flat_parameters, model).atexit = False
+    return action
+
+
+def _free_flat_parameters(model: nn.Module) -> None:
+    """Stock FSDP1 leaks a model that has only run inference, and we build hundreds."""
+    for handle in filter(None, (unit._handle for unit in FSDP.fsdp_modules(model))):
+        for tensor in (handle.flat_param._local_shard, handle.flat_param._full_param_padded):
+            tensor.untyped_storage().resize_(0)
+
+
 def step(pairs: int) -> None:
     for api in APIS:
-        action = training_step(shard(Gpt(), api), tokens())
-        ours, stock = warmed(action), warmed(action, active=False)
+        ours, stock = ours_and_stock(_step_of, Gpt(), api, tokens())
         report(f"FSDP{api} GPT step, time", "stock", time_ratio(ours, stock, 10 * pairs))
         if dist.get_backend() == "fake":
             peaks = ratio(peak_bytes(ours), peak_bytes(stock), "MiB")
@@ -57,50 +77,55 @@ def step(pairs: int) -> None:
 
 
 def forward_only(pairs: int) -> None:
-    """Time validation, around each batch of which the kept weights are watched."""
+    """Time validation, around each batch of which the kept weights' counters are read."""
     for api in APIS:
         for keep in (False, True):
-            model, batch = shard(Gpt(), api, keep=keep), tokens()
-            action = torch.no_grad()(functools.partial(model, batch))
-            result = time_ratio(warmed(action), warmed(action, active=False), 5 * pairs, repeats=2)
+            sides = ours_and_stock(_forward_of, Gpt(), api, tokens(), keep)
+            result = time_ratio(*sides, 5 * pairs, repeats=2)
             kept = "every unit" if keep else "the root"
             report(f"FSDP{api} forward with {kept} kept gathered", "stock", result)
 
 
 def one_token(pairs: int) -> None:
     """Time a step of decoding, which does too little work to hide a cost for each weight."""
+    plain = Gpt(blocks=8, width=768)  # 58 million weights
     for api in APIS:
-        model = shard(Gpt(blocks=8, width=768), api, keep=True)  # 58 million weights
-        action = torch.no_grad()(functools.partial(model, tokens(1)[:1]))
-        result = time_ratio(warmed(action), warmed(action, active=False), 5 * pairs, repeats=4)
+        sides = ours_and_stock(_forward_of, plain, api, tokens(1)[:1], True)
+        result = time_ratio(*sides, pairs, repeats=20)
         report(f"FSDP{api} one-token forward, 58M weights, all kept gathered", "stock", result)
 
 
 def optimizers(pairs: int) -> None:
     """Time optimizer steps alone, beside 500 units."""
     for api in APIS:
-        model, plain = shard(Tiny(500), api), Tiny(1).to(device())
-        for each in (model, plain):
-            each(torch.ones(8, device=device())).sum().backward()
-        for title, params, repeats in (
-            ("one optimizer per parameter", [[param] for param in model.parameters()], 1),
-            ("an unrelated optimizer", [list(plain.parameters())], 500),
+        for title, is_related, repeats in (
+            ("one optimizer per parameter", True, 1),
+            ("an unrelated optimizer", False, 500),
         ):
-            steps = [torch.optim.SGD(each, lr=1e-3).step for each in params]
-            action = functools.partial(_call_all, steps)
-            result = time_ratio(warmed(action), warmed(action, active=False), pairs, repeats)
+            result = time_ratio(*ours_and_stock(_optimizer_steps, api, is_related), pairs, repeats)
             report(f"FSDP{api}, 500 units: {title}", "stock", result)
 
 
-def _call_all(actions: list[Any]) -> None:
-    for action in actions:
-        action()
+def _optimizer_steps(api: int, is_related: bool) -> Action:
+    models = shard(Tiny(500), api), Tiny(1).to(device())
+    for each in models:
+        each(torch.ones(8, device=device())).sum().backward()
+    groups = [[param] for param in models[0].parameters()]
+    if not is_related:
+        groups = [list(models[1].parameters())]
+    steps = [torch.optim.SGD(params, lr=1e-3).step for params in groups]
+
+    def step_all(_keep_alive: object = models) -> None:
+        for each in steps:
+            each()
+
+    return step_all
 
 
 def calls(_pairs: int) -> None:
     for api in APIS:
-        action = training_step(shard(Tiny(), api), torch.randn(4, 8, device=device()))
-        counts = [python_calls(warmed(action, active)) for active in (True, False)]
+        sides = ours_and_stock(_step_of, Tiny(), api, torch.randn(4, 8, device=device()))
+        counts = list(map(python_calls, sides))
         report(
             f"FSDP{api} step of 32 tiny units, Python calls",
             "stock",
@@ -109,14 +134,17 @@ def calls(_pairs: int) -> None:
 
 
 def save(pairs: int) -> None:
-    model = shard(Gpt(blocks=32), 1)
-    part = warmed(lambda: model.blocks[7].state_dict())
-    filtered = warmed(
-        lambda: {
+    def one_block() -> Action:
+        model = shard(Gpt(blocks=32), 1)
+        return lambda: model.blocks[7].state_dict()
+
+    def all_and_filter() -> Action:
+        model = shard(Gpt(blocks=32), 1)
+        return lambda: {
             key: value for key, value in model.state_dict().items() if key.startswith("blocks.7.")
-        },
-        active=False,
-    )
+        }
+
+    part, filtered = built(one_block), built(all_and_filter, active=False)
     if dist.get_backend() != "fake":
         result = time_ratio(filtered, part, pairs)
         report("Gather all 32 blocks and filter", "saving 1 block", result)
@@ -142,23 +170,6 @@ def copying(_pairs: int) -> None:
         peak = peak_bytes(warmed(lambda: copies.append(copy.deepcopy(model))))  # noqa: B023
         result = ratio(peak - shards, block_bytes, "MiB")
         report(f"{title} deepcopy of 32 blocks, peak beyond the shards", "one block", result)
-
-
-def double_backward(_pairs: int) -> None:
-    if dist.get_backend() != "fake":
-        return
-    for api in APIS:
-        model = shard(Tiny(32, width=512), api)
-        x = torch.randn(4, 512, device=device(), requires_grad=True)
-
-        def penalised(model: nn.Module = model, x: torch.Tensor = x) -> None:
-            (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
-            slope.square().sum().backward()
-            model.zero_grad()
-
-        more = peak_bytes(warmed(penalised)) - peak_bytes(warmed(training_step(model, x)))
-        title = f"FSDP{api} double backward of 32 layers, peak beyond a step's"
-        report(title, "all weights", ratio(more, 32 * 4 * 512 * 513, "MiB"))
 
 
 def wrapping(pairs: int) -> None:
@@ -205,8 +216,11 @@ def meetings(_pairs: int) -> None:
     if dist.get_rank() == 0:
         for ranks, absent in itertools.product((16, 64, 256), (0, 1)):
             title = f"A meeting of {ranks} simulated ranks, {absent} absent"
-            most = max(store_operations(ranks, absent))
-            report(title, "", f"at most {most} store operations a rank, apart from polling")
+            counts = store_operations(ranks, absent)
+            polls, others = (sum(column) for column in zip(*counts))
+            most = max(each.others for each in counts)
+            result = f"{polls + others:,} store calls: {polls:,} polls, and at most {most} a rank"
+            report(title, "", result)
     dist.barrier()
 
 
@@ -249,13 +263,22 @@ def _most_blocks_gathered(model: Any) -> int:
 
 
 def generate(pairs: int) -> None:
-    model, prompt = shard(Gpt(), 1), tokens(8)
+    prompt = tokens(8)
 
-    def with_summon() -> None:
-        with FSDP.summon_full_params(model, recurse=False, writeback=False):
-            model.generate(prompt)
+    def directly() -> Action:
+        model = shard(Gpt(), 1)
+        return lambda: model.generate(prompt)
 
-    ours, workaround = warmed(lambda: model.generate(prompt)), warmed(with_summon, active=False)
+    def with_summon() -> Action:
+        model = shard(Gpt(), 1)
+
+        def action() -> None:
+            with FSDP.summon_full_params(model, recurse=False, writeback=False):
+                model.generate(prompt)
+
+        return action
+
+    ours, workaround = built(directly), built(with_summon, active=False)
     report("generate(), time", "the summon workaround", time_ratio(ours, workaround, 5 * pairs))
     if dist.get_backend() == "fake":
         peaks = ratio(peak_bytes(ours), peak_bytes(workaround), "MiB")
@@ -272,7 +295,6 @@ BENCHMARKS = {
         calls,
         save,
         copying,
-        double_backward,
         meetings,
         made_root,
         generate,
@@ -287,7 +309,6 @@ SIMULATED = {
     "one_token": 2,
     "save": 2,
     "copying": 2,
-    "double_backward": 2,
     "generate": 2,
     "wrapping": 1024,
 }

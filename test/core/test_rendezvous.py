@@ -66,4 +66,13 @@ def test_notes_are_read_only_if_they_differ_and_no_key_stays():
 @pytest.mark.parametrize("ranks", [16, 64, pytest.param(256, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("absent", [0, 1])
 def test_a_ranks_store_operations_do_not_grow_with_the_ranks(ranks, absent):
-    assert max(store_operations(ranks, absent)) <= 12
+    assert max(each.others for each in store_operations(ranks, absent)) <= 12
+
+
+def test_a_waiting_rank_polls_less_and_less_often():
+    """A slow machine only makes the sleeps longer, and so the polls fewer."""
+    job = start_job(start_store(), RANKS)
+    assert attend_together(job, timeout=20) == [([], {})] * 3
+    job[0].store.polls = 0
+    assert attend_together(job[:1], timeout=0.5)[0].missing == [1, 2]
+    assert 0 < job[0].store.polls <= 20
