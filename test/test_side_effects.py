@@ -5,6 +5,7 @@ import weakref
 
 import pytest
 import torch
+import torch._dynamo
 from torch import nn
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
@@ -18,6 +19,7 @@ from harness.case import RankTest, apis, device
 from harness.features import FEATURES
 from harness.models import DEFAULT, WIDTH, Leaf, rootless, shard
 from harness.twins import Twins, through
+from torch_overrides.fsdp1 import forward
 
 
 class Small(nn.Sequential):
@@ -75,6 +77,18 @@ class TestSideEffects(RankTest):
             twins.model.compile(backend="eager")
             for name in ("encoder", "", "encoder"):
                 twins.train(through(name))
+
+    @pytest.mark.standalone
+    def test_revert_restores_dynamos_skip_list(self):
+        rules = getattr(torch._dynamo, "skipfiles", None) or torch._dynamo.trace_rules
+        torch_overrides.revert()
+        stock = list(rules.SKIP_DIRS), rules.SKIP_DIRS_RE.pattern
+        self.assertEqual([path for path in stock[0] if path.endswith("fsdp1/forward.py")], [])
+        torch_overrides.apply(strict=True)
+        Twins()
+        self.assertTrue(rules.SKIP_DIRS_RE.match(forward.__file__))
+        torch_overrides.revert()
+        self.assertEqual((rules.SKIP_DIRS, rules.SKIP_DIRS_RE.pattern), stock)
 
     @pytest.mark.standalone
     @parametrize("count", [20, subtest(1000, decorators=[pytest.mark.slowest])])

@@ -25,6 +25,7 @@ from harness.case import device
 from harness.features import FEATURES
 from harness.models import WIDTH, low_precision, part_of, wrap
 from harness.recording import collectives_so_far, meetings_of
+from harness.stock import torchs_reshard
 from harness.twins import Twins, assert_same_state, from_every_rank, fsdp2_groups, gathered_units
 from torch_overrides.features.summon.context import full_on_the_cpu
 
@@ -105,6 +106,8 @@ WAYS = {
         part, x.requires_grad_(), use_reentrant=True
     ),
 }
+# These may end in an error, in the backward or at the step, but never in a wrong number.
+PAST_THE_OUTPUTS = ("double_backward", "hooked")
 
 
 class Observation(NamedTuple):
@@ -122,7 +125,7 @@ class Observation(NamedTuple):
     calls_around_units: bool
     """Whether that method's module, or that module, has units in it."""
     records_gradients: bool
-    """Whether a part that it called returned a tensor with a graph."""
+    """Whether a layer or method that it called, not a unit, returned a tensor with a graph."""
     summons_a_layer: bool
     """Whether it summoned a module that is no unit, and whose weights a unit around it owns."""
     edited: list
@@ -199,6 +202,8 @@ class Program:
         self.wrappings = 0
         # Both hold layers of the twin, which outlast wrapping and have the same weights throughout.
         self._edited_layers, self._used_layers = set(), set()
+        # The layers of the units that have been kept ever since an `edit`, and since a `step`.
+        self._kept_since_edit, self._kept_since_step = set(), set()
 
         def make():
             *_, buffered, tied, (first, *others) = tree
@@ -212,8 +217,8 @@ class Program:
         self.twins = Twins(self.api, make, sharder, tolerance=1e-4, **self.options)
         if adam:
             # With no memory, since a flat parameter's unused weights get zeros where the twin's get
-            # None. Foreach cannot mix make_root's plain parameters with DTensors.
-            options = {"lr": 0.1, "betas": (0.0, 0.0), "eps": 1.0, "foreach": not rootless}
+            # None.
+            options = {"lr": 0.1, "betas": (0.0, 0.0), "eps": 1.0, "foreach": True}
             self.twins.make_optimizer = functools.partial(torch.optim.Adam, **options)
         self.twins.renew_optimizers("branches.0" if late else "")
         self._initialise_if_asked()
@@ -237,7 +242,7 @@ class Program:
         self._used_layers = set()
         meetings = meetings_of(lambda: action == "build" or getattr(self, action)(**arguments))
         collectives = 0 if action == "build" else collectives_so_far() - before
-        self.check()
+        self.check(may_be_refused=arguments.get("how") in PAST_THE_OUTPUTS)
         parameters = [
             (self._numbers.setdefault(p, next(self._counter)), identity_of(type(p)), p.shape)
             for p in self.twins.model.parameters()
@@ -248,6 +253,7 @@ class Program:
         for layers, is_used, is_kept in zip(units, used, gathered):
             if is_used or not is_kept:
                 self._edited_layers -= layers
+                self._kept_since_step -= layers
         return Observation(
             self._dtypes,
             collectives,
@@ -274,16 +280,22 @@ class Program:
 
     def _note_an_edit(self, twin_params):
         """Remember the kept units that own any of these weights, until their next use."""
-        edited = set(twin_params)
+        edited, kept = set(twin_params), set()
         for layers, is_kept in zip(self._layers_of_each_unit(), gathered_units(self.twins.model)):
             if is_kept and any(param in edited for each in layers for param in each.parameters()):
-                self._edited_layers |= layers
+                kept |= layers
+        self._edited_layers |= kept
+        return kept
 
     def _note_a_use(self, name):
         self._used_layers.update(part_of(self.twins.twin, name).modules())
 
-    def check(self):
-        self.twins.assert_same()
+    def check(self, may_be_refused):
+        for layers, is_kept in zip(self._layers_of_each_unit(), gathered_units(self.twins.model)):
+            if not is_kept:
+                self._kept_since_edit -= layers
+        compare = self.twins.assert_same_or_step if may_be_refused else self.twins.assert_same
+        compare(edited_while_kept=self._kept_since_edit)
         self.twins.assert_idle(resharded=False)
         if self._strict:
             model = self.twins.model
@@ -350,7 +362,7 @@ class Program:
         if losses[1].requires_grad:
             for loss in losses:
                 loss.backward()
-            reaches_all = how != "hooked" and self._all_trainable()
+            reaches_all = how not in PAST_THE_OUTPUTS and self._all_trainable()
             if self._strict and not self._accumulating and reaches_all:
                 after = gathered_units(self.twins.model)
                 assert not any(now > was for now, was in zip(after, before)), "still gathered"
@@ -359,7 +371,8 @@ class Program:
 
     def step(self):
         groups = self.twins.optimizers[1].param_groups
-        self._note_an_edit(param for group in groups for param in group["params"])
+        params = (param for group in groups for param in group["params"])
+        self._kept_since_step |= self._note_an_edit(params)
         self.twins.step()
 
     @torch.no_grad()
@@ -367,7 +380,11 @@ class Program:
         """Change every weight a little, as an EMA does."""
         is_flat = self._drawn[1].get("use_orig_params") is False  # then the head has no parameter
         word = "head." if only_head and self._drawn[4] and not is_flat else ""
-        self._note_an_edit(p for name, p in self.twins.twin.named_parameters() if word in name)
+        if self.api == 2 and (self._drawn[1]["mixed_precision"] or self._kept_since_step):
+            # An edit of a gathered parameter is refused if it is rounded, or its shard is newer.
+            (torch_overrides.reshard if self._strict else torchs_reshard)(self.twins.model)
+        edited = (p for name, p in self.twins.twin.named_parameters() if word in name)
+        self._kept_since_edit |= self._note_an_edit(edited)
         for model in self.twins:
             params = [param for name, param in model.named_parameters() if word in name]
             if how == "foreach":
@@ -566,7 +583,7 @@ class Program:
             output = WAYS[how](part_of(model, name), x)
             if model is self.twins.model and output.dtype not in self._dtypes:
                 self._dtypes.append(output.dtype)
-            self._records_gradients |= output.requires_grad
+            self._records_gradients |= output.requires_grad and not is_whole_forward
             return output
 
         return name, call

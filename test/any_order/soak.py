@@ -42,7 +42,7 @@ def main():
             f"{world_size} ranks: {programs} programs, {ranks.programs - programs} training loops, "
             f"{ranks.actions} actions, {oracle.compared} compared with stock "
             f"({oracle.compared_trainings} of {oracle.trainings} trainings), "
-            f"no failure ({minutes:.1f} min)",
+            f"{oracle.refused} refused, no failure ({minutes:.1f} min)",
             flush=True,
         )
 

@@ -5,9 +5,10 @@ import os
 from typing import NamedTuple
 
 import torch
-from any_order.program import Observation
+from any_order.program import PAST_THE_OUTPUTS, Observation
 
 import torch_overrides
+from harness.twins import REFUSALS
 
 # Of all `train` actions. The rest are faults of stock torch, or come after one.
 LEAST_SHARE_OF_TRAININGS = 0.6
@@ -42,18 +43,21 @@ def _gathers_a_summoned_layers_owner(difference):
     return difference.ours.summons_a_layer and difference.costs_at_most(1)
 
 
-def _computes_an_inner_call_in_low_precision(difference):
+def _trains_an_unsharded_layer_in_low_precision(difference):
+    """Stock torch uses the original parameters, whose gradients it reduces only by luck."""
     config, ours = difference.config, difference.ours
-    if config["api"] != 1 or not config["mixed_precision"] or ours.is_whole_forward:
-        return False
-    is_whole_anyway = config["strategy"] == "NO_SHARD" and not ours.records_gradients
-    if is_whole_anyway and not ours.calls_around_units:
-        return False
-    return difference.respect == "dtypes" and ours.dtypes == [torch.float32]
+    return (
+        config.get("strategy") == "NO_SHARD"
+        and config["use_orig_params"]
+        and config["mixed_precision"]
+        and ours.records_gradients
+        and difference.respect == "dtypes"
+        and ours.dtypes == [torch.float32]
+    )
 
 
 def _enters_a_unit_past_its_outputs(difference):
-    is_unseen = difference.arguments.get("how") in ("hooked", "view_in_place", "boxed")
+    is_unseen = difference.arguments.get("how") in ("view_in_place", "boxed")
     return is_unseen and difference.respect == "collectives"
 
 
@@ -79,7 +83,7 @@ def _meets_for_the_units_inside_a_call(difference):
 DELIBERATE = {
     "Editing or stepping the weights of a kept unit": _gathers_an_edited_unit_again,
     "`summon_full_params` on a layer that is no unit": _gathers_a_summoned_layers_owner,
-    "FSDP1 under mixed precision, outside `forward`": _computes_an_inner_call_in_low_precision,
+    "FSDP1 under mixed precision, outside `forward`": _trains_an_unsharded_layer_in_low_precision,
     "A backward that enters a unit past its outputs": _enters_a_unit_past_its_outputs,
     "A layer in a reentrant checkpoint of its own": _reduces_a_layer_in_its_own_checkpoint,
     "An FSDP1 inner call that all-gathers the units inside it": _meets_for_the_units_inside_a_call,
@@ -120,10 +124,21 @@ class Comparison:
     def __init__(self, ours, stock=None):
         self.ours, self._stock = ours, stock
         self.compared = self.trainings = self.compared_trainings = 0
-        self._follows, self._config = False, None
+        self.refused = 0
+        """The programs that ended in an error that they are allowed."""
+        self._follows, self._is_over, self._config = False, False, None
 
     def run(self, action, torch_has_it=True, **arguments):
-        ours = self.ours.run(action, **arguments)
+        if self._is_over and action != "build":
+            return
+        self._is_over = False
+        try:
+            ours = self.ours.run(action, **arguments)
+        except AssertionError as error:
+            if not self._may_refuse(action, arguments, str(error)):
+                raise
+            self._is_over, self.refused = True, self.refused + 1
+            return
         self.trainings += action == "train"
         self._follows = torch_has_it and (self._follows or action == "build")
         if self._stock is None or not self._follows:
@@ -146,6 +161,18 @@ class Comparison:
                 difference = Difference(respect, arguments, self._config, mine, theirs)
                 assert difference.is_deliberate(), f"{action}, {respect}: {finding}"
                 self._follows = False
+
+    def _may_refuse(self, action, arguments, error):
+        """Whether the action is one that may raise this error, and stock torch fails at it too."""
+        if arguments.get("how") not in PAST_THE_OUTPUTS or not REFUSALS.search(error):
+            return False
+        if self._stock is None or not self._follows:
+            return True
+        try:
+            self._stock.run(action, **arguments)
+        except AssertionError:
+            return True
+        return False
 
     def assert_most_training_was_compared(self):
         """Without this, a change that makes stock drop out early would pass for agreement."""

@@ -13,6 +13,7 @@ from torch.testing._internal.common_utils import (
 )
 from torch.utils.checkpoint import checkpoint
 
+import torch_overrides
 from harness.case import RankTest, apis, control, fault, needs
 from harness.models import WIDTH, Leaf, Net, low_precision, part_of, rootless, wide_net, wrap
 from harness.recording import collectives_of, meetings_of
@@ -99,10 +100,20 @@ class TestFinds(RankTest):
         twins.step()
         twins.assert_same()
 
+    @fault("RuntimeError not raised")
     @needs("fsdp2")
-    def test_the_step_reduces_a_heads_gradient_that_waits_for_a_dropped_graph(self):
+    def test_the_step_refuses_a_heads_gradient_that_waits_for_a_dropped_graph(self):
         twins = Twins(2, reshard_after_forward=False)
         twins.losses(lambda model, x: model(x))
+        twins.backward(lambda model, x: model.head(x.requires_grad_()))
+        with self.assertRaisesRegex(RuntimeError, "would miss a gradient of Net.*reshard"):
+            twins.step()
+
+    @needs("fsdp2")
+    def test_a_head_trains_after_a_dropped_graph_and_a_reshard(self):
+        twins = Twins(2, reshard_after_forward=False)
+        twins.losses(lambda model, x: model(x))
+        torch_overrides.reshard(twins.model)
         twins.backward(lambda model, x: model.head(x.requires_grad_()))
         twins.step()
         twins.assert_same()

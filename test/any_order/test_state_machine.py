@@ -85,6 +85,14 @@ def test_an_exemption_is_no_wider_than_its_words(respect, ours, is_exempt):
     assert Difference(respect, {}, config, ours, stock).is_deliberate() == is_exempt
 
 
+def test_only_an_unsharded_layer_may_change_its_dtype():
+    config = {"api": 1, "use_orig_params": True, "mixed_precision": True}
+    for strategy in ("FULL_SHARD", "SHARD_GRAD_OP"):
+        ours = NOTHING._replace(**INNER_CALL)
+        difference = Difference("dtypes", {}, {**config, "strategy": strategy}, ours, NOTHING)
+        assert not difference.is_deliberate()
+
+
 def test_a_class_with_a_borrowed_name_is_another_type():
     disguised = type("Parameter", (nn.Parameter,), {"__module__": nn.Parameter.__module__})
     assert identity_of(disguised) != identity_of(nn.Parameter)

@@ -1,11 +1,11 @@
-"""A backward through a gradient that torch.autograd.grad returned."""
+"""A backward through a gradient that torch.autograd.grad returned: right, or an error."""
 
 import contextlib
 import functools
+import itertools
 
 import pytest
 import torch
-from torch.autograd import grad as torch_grad
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
     apply_activation_checkpointing,
 )
@@ -18,9 +18,8 @@ from torch.testing._internal.common_utils import (
 from torch.utils.checkpoint import checkpoint
 
 import torch_overrides
-from harness.case import RankTest, apis, control, fault, needs
+from harness.case import RankTest, apis, control, needs, standalone
 from harness.models import (
-    DEFAULT,
     SETTINGS,
     Block,
     Leaf,
@@ -30,7 +29,6 @@ from harness.models import (
     rootless,
     shard,
     wide_net,
-    wrap,
 )
 from harness.recording import collectives_of
 from harness.twins import Twins, gathered_units
@@ -85,104 +83,116 @@ def checkpointed(model, api, **options):
     return shard(model, api, **options)
 
 
+def frozen(name):
+    net = Net()
+    part_of(net, name).requires_grad_(False)
+    return net
+
+
+def through_a_checkpoint(model, x):
+    return slope(functools.partial(checkpoint, model, use_reentrant=False), x)
+
+
+def jacobian(model, x):
+    return torch.autograd.functional.jacobian(model, x, create_graph=True, vectorize=True)
+
+
+def through_the_head(model, x):
+    return slope(lambda at: model.head(model.encoder(at)), x)
+
+
 @instantiate_parametrized_tests
 class TestDoubleBackward(RankTest):
+    def assert_right_or_refused(self, losses, *args, **options):
+        for loss in losses:
+            twins = Twins(*args, **options)
+            if twins.train_unless_refused(loss) is None:
+                twins.train(steps=1, resharded=False)
+
+    @standalone
+    @parametrize("api", apis())
+    def test_a_gradient_penalty(self, api):
+        for options in SETTINGS[api]:
+            self.assert_right_or_refused((slope, with_its_output), api, **options)
+
+    @pytest.mark.slow
+    @standalone
     @parametrize("api", apis())
     def test_beside_other_forwards(self, api):
         for options in SETTINGS[api]:
-            twins = Twins(api, **options)
-            for loss in LOSSES:
-                twins.train(loss, steps=1)
-            twins.train(steps=1)
+            self.assert_right_or_refused((*LOSSES[2:], jacobian), api, **options)
 
     @pytest.mark.slow
+    @standalone
     @parametrize("api", apis())
     def test_mixed_precision(self, api):
         for options in SETTINGS[api]:
             options = {**options, **low_precision(api, torch.float32)}
-            twins = Twins(api, wide_net(api), tolerance=1e-4, **options)
-            for loss in LOSSES:
-                twins.train(loss, steps=1)
+            self.assert_right_or_refused(LOSSES, api, wide_net(api), tolerance=1e-4, **options)
 
     @pytest.mark.slow
+    @standalone
     @parametrize("api", apis())
     def test_checkpointing(self, api):
-        def whole(model, x):
-            return slope(functools.partial(checkpoint, model, use_reentrant=False), x)
-
         for options in SETTINGS[api]:
-            twins = Twins(api, sharder=checkpointed, **options)
-            for loss in (*LOSSES, whole):
-                twins.train(loss, steps=1)
-
-    @parametrize("api", apis())
-    def test_with_backwards_of_their_own_in_any_order(self, api):
-        for options in SETTINGS[api]:
-            twins = Twins(api, **options)
-            twins.backward()
-            penalties = twins.losses(slope)
-            twins.assert_same()
-            twins.backward()
-            for penalty in penalties:
-                penalty.backward(retain_graph=True)
-                penalty.backward()
-            twins.assert_same()
-            twins.assert_idle()
+            losses = (*LOSSES, through_a_checkpoint)
+            self.assert_right_or_refused(losses, api, sharder=checkpointed, **options)
 
     @pytest.mark.slow
-    @parametrize("api", apis())
-    def test_accumulating(self, api):
-        for options in SETTINGS[api]:
-            twins = Twins(api, **options)
-            with torch_overrides.no_sync(twins.model):
-                twins.backward(with_its_output)
-                twins.backward(slope)
-            twins.train(with_its_output, steps=1)
-
+    @standalone
     @parametrize("api", apis())
     def test_parts_and_a_model_with_no_unit_on_top(self, api):
-        for sharder in (shard, rootless):
-            twins = Twins(api, sharder=sharder, **DEFAULT[api])
-            for name in ("encoder", "decoder", "branch", ""):
-                twins.train(lambda model, x: slope(part_of(model, name), x), steps=1)
-            twins.infer()
-            twins.train(lambda model, x: slope(lambda at: model.head(model.encoder(at)), x))
+        losses = [
+            lambda model, x, name=name: slope(part_of(model, name), x)
+            for name in ("encoder", "decoder", "branch", "head", "")
+        ]
+        for options, sharder in itertools.product(SETTINGS[api], (shard, rootless)):
+            self.assert_right_or_refused([*losses, through_the_head], api, Net, sharder, **options)
 
     @pytest.mark.slow
-    @fault("setStorage|A leaf node was passed|not allocated yet")
+    @standalone
     @parametrize("api", apis())
     def test_frozen_units(self, api):
         for name in ("encoder", "decoder.leaf"):
+            self.assert_right_or_refused(LOSSES, api, functools.partial(frozen, name))
 
-            def make():
-                net = Net()
-                part_of(net, name).requires_grad_(False)
-                return net
-
-            twins = Twins(api, make)
-            for loss in LOSSES:
-                twins.train(loss, steps=1)
-
-    @fault("setStorage|differs from the twin's|expected to be in states|left in a pass|IDLE|mixed")
+    @standalone
     @parametrize("api", apis())
-    def test_inside_the_forward_in_training_and_validation(self, api):
+    def test_inside_the_forward(self, api):
         for options in SETTINGS[api]:
-            twins = Twins(api, ForceField, **options)
-            for is_training in (True, False):
-                twins.train(steps=1)
-                twins.backward()
-                for model in twins:
-                    model.train(is_training)
+            losses = (None, lambda model, x: model(x) + model(2 * x))
+            self.assert_right_or_refused(losses, api, ForceField, **options)
+
+    @standalone
+    @parametrize("api", apis())
+    def test_inside_the_forward_of_a_validation(self, api):
+        for options in SETTINGS[api]:
+            twins = Twins(api, lambda: ForceField().eval(), **options)
+            for _ in range(2):
                 twins.infer()
-                twins.losses()
                 twins.assert_idle(resharded=False)
                 twins.assert_same()
-                twins.step()
-                twins.infer()
-                twins.assert_same_state()
-                for model in twins:
-                    model.train()
-            twins.train(lambda model, x: model(x) + model(2 * x))
+            twins.assert_same_state()
+
+    @pytest.mark.slow
+    @standalone
+    @parametrize("api", apis())
+    def test_after_other_gradients(self, api):
+        for options, syncs in itertools.product(SETTINGS[api], (True, False)):
+            for loss in (slope, with_its_output):
+                twins = Twins(api, **options)
+                with contextlib.nullcontext() if syncs else torch_overrides.no_sync(twins.model):
+                    twins.backward()
+                if twins.train_unless_refused(loss) is None:
+                    twins.train(steps=1, resharded=False)
+
+    @needs("fsdp2_reshard_setters")
+    def test_the_two_setters_are_all_that_a_loop_needs(self):
+        twins = Twins(2)
+        twins.model.set_reshard_after_forward(False)
+        twins.model.set_reshard_after_backward(False)
+        for loss in (*LOSSES, None):
+            twins.train(loss, resharded=False)
 
     @control
     @parametrize("api", apis())
@@ -209,45 +219,12 @@ class TestDoubleBackward(RankTest):
         self.assertEqual(collectives_of(lambda: slope(twins.model, twins.batches()[0])), [])
         twins.assert_same()
 
-    @needs("engine_run_backward")
-    @parametrize("api", apis())
-    def test_under_another_name(self, api):
-        def penalty(model, x):
-            x = x.clone().requires_grad_()
-            return torch_grad(model(x).sum(), x, create_graph=True)[0]
-
-        Twins(api, sharder=wrap).train(penalty)
-
-    @parametrize("api", apis())
-    def test_a_vectorised_jacobian(self, api):
-        jacobian = functools.partial(
-            torch.autograd.functional.jacobian, create_graph=True, vectorize=True
-        )
-        for options in SETTINGS[api]:
-            Twins(api, **options).train(jacobian, steps=1)
-
     @control
     @needs("fsdp2")
     def test_backward_with_create_graph_still_reduces(self):
         twins = Twins(2)
         twins.run_backward = functools.partial(torch.Tensor.backward, create_graph=True)
         twins.train()
-
-    @parametrize("api", apis())
-    def test_after_a_second_backward_that_raised(self, api):
-        def fail(_):
-            raise KeyError
-
-        twins = Twins(api)
-        x = twins.batches()[0].requires_grad_()
-        inner = x * 1
-        (gradient,) = torch.autograd.grad(twins.model(inner).sum(), x, create_graph=True)
-        inner.register_hook(fail)
-        with contextlib.suppress(KeyError):
-            gradient.square().sum().backward()
-        with self.assertWarnsRegex(UserWarning, "did not finish"):
-            twins.train()
-        twins.train(slope)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import gc
+import itertools
 import weakref
 
 import pytest
@@ -20,7 +21,7 @@ from torch.testing._internal.common_utils import (
 from torch.utils.checkpoint import checkpoint
 
 import torch_overrides
-from harness.case import RankTest, apis, control, needs
+from harness.case import RankTest, apis, control, fault, needs, standalone
 from harness.models import (
     SETTINGS,
     WIDTH,
@@ -37,14 +38,19 @@ from harness.twins import Twins
 
 
 class Gated(Block):
-    """Uses a weight as a tensor, just before a layer that has none."""
+    """Uses a weight as a tensor, just before a layer that has none.
+
+    Through a matrix product, which raises if the weight has been freed. An elementwise product
+    would end the process with a segmentation fault, as it does on stock torch.
+    """
 
     def __init__(self):
         super().__init__()
-        self.gain, self.point, self.turn = nn.Parameter(torch.rand(WIDTH)), nn.Identity(), None
+        self.gain = nn.Parameter(torch.rand(WIDTH, WIDTH))
+        self.point, self.turn = nn.Identity(), None
 
     def forward(self, x):
-        return super().forward(self.point(x * self.gain))
+        return super().forward(self.point(x @ self.gain))
 
 
 class Stemmed(nn.Module):
@@ -82,29 +88,73 @@ LAYERS = ("stem", "first", "first.point", "second.point", "second.leaf", "second
 
 @instantiate_parametrized_tests
 class TestHookedActivations(RankTest):
+    """A loss on what a hook has kept is right or refused, unless it has the output in it too."""
+
+    def assert_right_or_refused(self, call, api, net=Stemmed, sharder=shard_gated, **options):
+        twins = Twins(api, net, sharder, **options)
+        if twins.train_unless_refused(call) is None:
+            twins.train(steps=1, resharded=False)
+
+    @standalone
+    @parametrize("api", apis())
+    def test_a_layer_of_the_root_or_of_an_inner_unit(self, api):
+        for options, name in itertools.product(SETTINGS[api], ("stem", "second.mix")):
+            self.assert_right_or_refused(functools.partial(captured, name), api, **options)
+
+    @pytest.mark.slow
+    @standalone
     @parametrize("api", apis())
     def test_any_layer_or_unit(self, api):
+        for options, name in itertools.product(SETTINGS[api], LAYERS):
+            for before in {False, name != "stem"}:
+                call = functools.partial(captured, name, before=before)
+                self.assert_right_or_refused(call, api, **options)
+
+    @control
+    @parametrize("api", apis())
+    def test_beside_the_output(self, api):
         for options in SETTINGS[api]:
             twins = Twins(api, Stemmed, shard_gated, **options)
             for name in LAYERS:
-                for how in ({}, {"with_output": True}, {"before": name != "stem"}):
-                    call = functools.partial(captured, name, **how)
-                    twins.train(call, steps=1, resharded=not options)
+                call = functools.partial(captured, name, with_output=True)
+                twins.train(call, steps=1, resharded=not options)
+
+    @fault("AssertionError: gradient of .* differs from the twin's")
+    @needs("fsdp2")
+    def test_a_loss_on_only_the_first_units_layer_is_refused_at_the_step(self):
+        twins = Twins(2, Stemmed, shard_gated)
+        error = twins.train_unless_refused(functools.partial(captured, "stem"))
+        self.assertRegex(error, "would miss a gradient of Stemmed.*return an activation")
+
+    @control
+    @parametrize("api", apis())
+    def test_the_remedy_is_to_return_it_from_forward(self, api):
+        class Returning(Stemmed):
+            def forward(self, x):
+                activation = self.stem(x)
+                return self.second(self.first(activation)), activation
+
+        for options in SETTINGS[api]:
+            twins = Twins(api, Returning, shard_gated, **options)
+            twins.train(lambda model, x: model(x)[1], resharded=False)
 
     @pytest.mark.slow
+    @standalone
     @parametrize("api", apis())
     def test_two_forwards_mixed_precision_and_checkpointing(self, api):
         def checkpointed(model, x):
             return checkpoint(model, x, use_reentrant=False)
 
-        for options in SETTINGS[api]:
-            options = {**options, **low_precision(api, torch.float32)}
-            twins = Twins(api, lambda: Stemmed().double(), shard_gated, tolerance=1e-4, **options)
-            for name in LAYERS:
-                call = functools.partial(captured, name)
-                twins.train(lambda model, x: call(model, x) + call(model, 2 * x), 1, False)
-                twins.train(functools.partial(call, run=checkpointed), steps=1, resharded=False)
+        for options, name in itertools.product(SETTINGS[api], LAYERS):
+            options = {**options, **low_precision(api, torch.float32), "tolerance": 1e-4}
+            call = functools.partial(captured, name)
+            for loss in (
+                lambda model, x: call(model, x) + call(model, 2 * x),
+                functools.partial(call, run=checkpointed),
+            ):
+                self.assert_right_or_refused(loss, api, lambda: Stemmed().double(), **options)
 
+    @standalone
     @parametrize("api", apis())
     def test_a_hook_from_before_sharding_that_replaces_the_output(self, api):
         losses = []
@@ -118,14 +168,19 @@ class TestHookedActivations(RankTest):
             net.second.point.register_forward_hook(hook)
             return net
 
-        def no_top(model, *_):
+        def no_top(model, *_, **__):
             return torch_overrides.make_root(model)
 
-        for top in (wrap, no_top):
-            twins = Twins(api, make, functools.partial(shard_gated, top=top))
-            twins.train(lambda model, x: (model(x), losses.pop())[1])
-            twins.copied().train(lambda model, x: (model(x), losses.pop())[1])
+        def call(model, x):
+            model(x)
+            return losses.pop()
 
+        for options, top in itertools.product(SETTINGS[api], (wrap, no_top)):
+            twins = Twins(api, make, functools.partial(shard_gated, top=top), **options)
+            for each in (twins.copied(), twins):
+                each.train_unless_refused(call)
+
+    @standalone
     @parametrize("api", apis())
     def test_a_global_hook(self, api):
         def call(model, x):
@@ -134,7 +189,7 @@ class TestHookedActivations(RankTest):
                 model(x)
             return [output for layer, _, output in seen if type(layer) is nn.Linear][1]
 
-        Twins(api, Stemmed, shard_gated).train(call)
+        self.assert_right_or_refused(call, api)
 
     @control
     @parametrize("api", apis())
@@ -213,13 +268,14 @@ class TestHookedActivations(RankTest):
 
         Twins(api, make).train()
 
+    @standalone
     @needs("fsdp2")
     def test_the_first_module_of_a_grouped_unit(self):
         def grouped(model, api):
             wrap([model.first, model.second], api)
             return wrap(model, api)
 
-        Twins(2, Stemmed, grouped).train(functools.partial(captured, "first"))
+        self.assert_right_or_refused(functools.partial(captured, "first"), 2, sharder=grouped)
 
     @control
     @needs("compile")

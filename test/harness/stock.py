@@ -49,6 +49,13 @@ def _no_sync(model):
         yield
 
 
+def torchs_reshard(model):
+    """FSDP1 has no such call."""
+    for unit in model.modules():
+        if hasattr(type(unit), "reshard"):
+            unit.reshard()
+
+
 def use_torchs_nearest_calls():
     """Our functions refuse to run with the overrides off, which would prove nothing."""
     from torch import nn
@@ -57,6 +64,7 @@ def use_torchs_nearest_calls():
     vars(torch_overrides).update(
         make_root=lambda model, **_: model,
         no_sync=_no_sync,
+        reshard=torchs_reshard,
         clip_grad_norm_=lambda model, *args, **kwargs: nn.utils.clip_grad_norm_(
             model.parameters(), *args, **kwargs
         ),

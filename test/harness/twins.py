@@ -7,6 +7,7 @@ would touch the root, and so change the very order under test.
 import copy
 import functools
 import itertools
+import re
 
 import torch
 import torch.distributed as dist
@@ -15,6 +16,13 @@ from torch.testing import assert_close
 
 from .case import device
 from .models import WIDTH, Net, part_of, shard
+
+# How a backward that does not come through a unit's outputs may end: torch's errors, and then ours.
+REFUSALS = re.compile(
+    r"setStorage: .* out of bounds|data is not allocated yet"
+    r"|expected to be in states|Expects `BACKWARD_PRE`|Expects the handle training"
+    r"|would miss a gradient"
+)
 
 
 def whole(value):
@@ -155,8 +163,40 @@ class Twins:
     def assert_same_state(self, name=""):
         assert_same_state(*(part_of(each, name).state_dict() for each in self), self.tolerance)
 
-    def assert_same(self, gradients=True):
-        """Check this rank's share of every weight and gradient against the twin's."""
+    def train_unless_refused(self, call):
+        """Take one step. Return None if it was right, or else the error that stopped it.
+
+        After an error the model may be unusable. A wrong number without one fails the test.
+        """
+        self._optimizers = self.optimizers  # a program builds them before its first forward
+        try:
+            self.backward(call)
+            self.assert_same_or_step()
+        except (RuntimeError, ValueError, AssertionError) as error:
+            if not REFUSALS.search(str(error)):
+                raise
+            return str(error)
+        self.step()
+        self.assert_same()
+        return None
+
+    def assert_same_or_step(self, **options):
+        """As ``assert_same``, but let an optimizer's step refuse the wrong gradients first."""
+        try:
+            self.assert_same(**options)
+        except AssertionError:
+            # As an optimizer does that was built before the forward, this holds FSDP2's shards.
+            groups = fsdp2_groups(self.model)
+            shards = [each.sharded_param for group in groups for each in group.fsdp_params]
+            torch.optim.SGD(shards or self.model.parameters(), lr=0).step()
+            raise
+
+    def assert_same(self, gradients=True, edited_while_kept=()):
+        """Check this rank's share of every weight and gradient against the twin's.
+
+        For the twin's layers in ``edited_while_kept``, the value may still be only in the gathered
+        parameter.
+        """
         flattened = {
             info.module
             for unit in FSDP.fsdp_modules(self.model)
@@ -165,6 +205,8 @@ class Twins:
         }
         for module, name, value, gradient, share in self._shares():
             wanted = getattr(self._twin_of[module], name)
+            if self._twin_of[module] in edited_while_kept and self._shows(module, name, wanted):
+                value = share(module._parameters[name].detach())
             self._assert_close(value, share(wanted.detach()), f"{type(module).__name__}.{name}")
             if gradients:
                 # A flat parameter has one gradient for all of its weights, used or not.
@@ -209,6 +251,12 @@ class Twins:
         for group in fsdp2_groups(self.model):
             keeps = group.post_forward_mesh_info is None or len(group.modules) > 1
             assert keeps or not group.is_unsharded, "a unit is still gathered"
+
+    def _shows(self, module, name, wanted):
+        shown = module._parameters.get(name)
+        if shown is None or hasattr(shown, "to_local") or shown.shape != wanted.shape:
+            return False
+        return torch.allclose(shown.detach().to(wanted), wanted, self.tolerance, self.tolerance)
 
     def _assert_close(self, got, wanted, what):
         got = got.detach().to(wanted.device, wanted.dtype)

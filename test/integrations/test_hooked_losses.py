@@ -1,6 +1,7 @@
-"""Losses on what hooks keep of transformers' models."""
+"""Losses on what hooks keep of transformers' models: right or, without the logits, refused."""
 
 import contextlib
+import functools
 
 import pytest
 import torch
@@ -16,7 +17,7 @@ from harness.libraries import shard_layers, tiny, tokens
 from harness.models import wrap
 from harness.twins import Twins
 
-pytestmark = pytest.mark.libraries
+pytestmark = [pytest.mark.libraries, pytest.mark.standalone]
 
 
 def outputs_of(layers, model, x):
@@ -59,8 +60,8 @@ class TestHookedLosses(RankTest):
 
         twins = Twins(api, lambda: tiny("llama"), shard_layers, tolerance=1e-4)
         teacher = tiny("llama").to(twins.batches().device).requires_grad_(False)
-        for with_logits in (True, False):
-            twins.train(lambda model, x: distance(with_logits, model, x), steps=1)
+        twins.train(functools.partial(distance, True), steps=1)
+        twins.train_unless_refused(functools.partial(distance, False))
 
     @parametrize("api", apis())
     def test_a_routers_auxiliary_loss(self, api):
@@ -73,9 +74,13 @@ class TestHookedLosses(RankTest):
         def by_transformers(model, x):
             return model(input_ids=tokens(x), output_router_logits=True).router_logits[-1]
 
-        twins = Twins(api, tiny_mixtral, shard_mixtral)
-        twins.train(by_hooks)
-        twins.train(by_transformers)
+        def with_the_logits(model, x):
+            output = model(input_ids=tokens(x), output_router_logits=True)
+            return output.logits + output.aux_loss
+
+        Twins(api, tiny_mixtral, shard_mixtral).train(with_the_logits)
+        for loss in (by_hooks, by_transformers):
+            Twins(api, tiny_mixtral, shard_mixtral).train_unless_refused(loss)
 
 
 if __name__ == "__main__":

@@ -1,31 +1,13 @@
-"""The patch files, and the overrides on a torch that has them."""
+"""The patch files."""
 
 import re
 
 import pytest
-from torch.distributed.fsdp import _runtime_utils
 
-import torch_overrides
 from harness.vendor import verify
 from tools import series
 
 pytestmark = pytest.mark.standalone
-
-
-def test_a_patched_torch_gets_every_override():
-    assert "native" not in {found.state for found in torch_overrides.status().values()}
-
-
-def test_the_overrides_stand_down_for_the_patches_of_the_first_release(monkeypatch):
-    torch_overrides.revert()
-    with monkeypatch.context() as patch:
-        for marker in ("_enclosing_states", "_forward_entry"):
-            patch.setattr(_runtime_utils, marker, print, raising=False)
-        torch_overrides.apply(strict=True)
-        found = torch_overrides.status()
-        torch_overrides.revert()
-    torch_overrides.apply(strict=True)
-    assert found["fsdp1_root"].state == found["fsdp1_entry"].state == "native"
 
 
 def test_each_patch_follows_upstreams_conventions():

@@ -241,17 +241,23 @@ def apply_with(monkeypatch, **variables):
 def test_disabling_takes_along_what_needs_it(monkeypatch):
     apply_with(monkeypatch, DISABLE=" Generate,FSDP1_entry ,")
     found = torch_overrides.status()
-    for name in ("generate", "fsdp1_entry", "fsdp1_root", "fsdp1_summon", "lightning.fabric"):
+    for name in ("generate", "fsdp1_entry", "fsdp1_root", "fsdp1_summon", "fsdp1_layer_summon"):
         assert found[name].state == "off" and "TORCH_OVERRIDES_DISABLE" in found[name].reason
     assert "needs fsdp1_entry" in found["fsdp1_root"].reason
     assert found["fsdp1_part_state"].active
     assert found["stale_weights"].active == found["fsdp2_entry"].active
+    apply_with(monkeypatch, DISABLE="fsdp1_entry fsdp2_entry")
+    found = torch_overrides.status()["lightning"]
+    assert found.state == "off" and "TORCH_OVERRIDES_DISABLE" in found.reason
 
 
 @pytest.mark.parametrize(
     ("variables", "message"),
     [
         ({"DISABLE": "generat"}, "'generat'.*fsdp1_root.*generate"),
+        ({"DISABLE": "mistakes"}, "names no override with 'mistakes'"),
+        ({"DISABLED": "generate"}, "TORCH_OVERRIDES_DISABLED is no setting.*_DISABLE,"),
+        ({"timeout": "5"}, "TORCH_OVERRIDES_timeout is no setting.*_TIMEOUT"),
         *(({"TIMEOUT": value}, "not a positive number") for value in ("0", "-1", "soon", "nan")),
     ],
 )
@@ -259,6 +265,50 @@ def test_an_unclear_setting_warns(monkeypatch, variables, message):
     with pytest.warns(UserWarning, match=message):
         apply_with(monkeypatch, **variables)
     assert states()["generate"] == "active"
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_real_settings_do_not_warn(monkeypatch):
+    apply_with(monkeypatch, CHECK_RANKS="1", DISABLE="generate", LIGHTNING="0", TIMEOUT="5")
+    assert (states()["fsdp1_rank_check"], states()["generate"]) == ("active", "off")
+
+
+@pytest.mark.slowest
+@pytest.mark.libraries
+@pytest.mark.parametrize(
+    "order",
+    [
+        "torch_overrides lightning_fabric lightning pytorch_lightning",
+        "pytorch_lightning torch_overrides lightning",
+        "lightning pytorch_lightning torch_overrides",
+    ],
+)
+def test_one_override_covers_lightnings_packages_in_any_order(order):
+    run_code(f"""
+        import importlib, sys
+
+        def layers_of_ours():
+            for packages, name in (
+                (["lightning.fabric", "lightning_fabric"], "setup_module"),
+                (["lightning.pytorch", "pytorch_lightning"], "_setup_model"),
+            ):
+                for package in filter(sys.modules.get, packages):
+                    method, count = getattr(sys.modules[package].strategies.FSDPStrategy, name), 0
+                    while method is not None:
+                        count += "/torch_overrides/" in method.__code__.co_filename
+                        method = getattr(method, "__wrapped__", None)
+                    yield count
+
+        for name in {order.split()}:
+            importlib.import_module(name)
+            assert set(layers_of_ours()) <= {{"torch_overrides" in sys.modules}}, name
+        import torch_overrides
+        found = torch_overrides.status()
+        assert [name for name in found if "lightning" in name] == ["lightning"]
+        assert found["lightning"].active and list(layers_of_ours()) == [1] * 4
+        torch_overrides.revert()
+        assert list(layers_of_ours()) == [0] * 4
+    """)
 
 
 def test_revert_leaves_a_later_librarys_wrapper_and_ours_goes_quiet():

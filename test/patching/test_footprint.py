@@ -1,0 +1,52 @@
+"""The overrides stay inside FSDP, but for a short list."""
+
+import json
+import re
+
+import pytest
+
+from harness.features import FEATURES
+from harness.processes import ROOT, run
+
+pytestmark = pytest.mark.standalone
+
+# Each of these reaches every model in the process. Fewer is better.
+ALLOWED = {
+    "torch.nn.modules.module.Module.apply",
+    "torch.nn.modules.module.Module.load_state_dict",
+    "torch.nn.modules.module.Module.state_dict",
+    "torch.nn.parameter.Parameter.data",
+    "torch.optim.optimizer.Optimizer.add_param_group",
+    "torch.optim.optimizer.Optimizer._group_tensors_by_device_and_dtype",
+    "torch.nn.utils.clip_grad.clip_grad_norm_",
+    "torch.nn.utils.clip_grad_norm_",
+}
+
+
+@pytest.fixture(scope="module")
+def footprint():
+    return json.loads(run("test/patching/footprint.py", PYTHONPATH=str(ROOT)).stdout)
+
+
+def without(names, pattern):
+    return {name for name in names if not re.match(pattern, name)}
+
+
+@pytest.mark.slow
+def test_what_is_replaced_outside_torch_distributed(footprint):
+    wanted = ALLOWED if FEATURES["fsdp2"] else without(ALLOWED, ".*_group_tensors")
+    copiers, skip_list = r"copy\._deepcopy_dispatch\[", r"torch\._dynamo\.\w+\.SKIP_DIRS_RE$"
+    assert without(footprint["import"], copiers) == wanted
+    assert without(footprint["use"], f"{copiers}|{skip_list}") == wanted
+    assert without(footprint["revert"], skip_list) == set()
+
+
+@pytest.mark.slow
+def test_nothing_scans_the_heap(footprint):
+    assert footprint["scans"] == []
+
+
+def test_no_code_could_scan_the_heap():
+    scan = re.compile(r"get_objects|get_referents|get_referrers")
+    files = list((ROOT / "torch_overrides").rglob("*.py"))
+    assert files and [path.name for path in files if scan.search(path.read_text())] == []
