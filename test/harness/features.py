@@ -21,9 +21,6 @@ FEATURES = {
     "series_base": VERSION == BASE_RELEASE,
     "first_patch": hasattr(fsdp._runtime_utils, "_demote_saved_roots"),
     "fsdp2": _fully_shard is not None,
-    "fsdp2_reshard_setters": hasattr(
-        getattr(fsdp, "FSDPModule", None), "set_reshard_after_forward"
-    ),
     "fsdp2_ignored_params": _fully_shard is not None
     and "ignored_params" in inspect.signature(_fully_shard).parameters,
     "fsdp2_recomputes_with_casts": _fully_shard is not None
