@@ -158,6 +158,13 @@ class TestDiagnose(RankTest):
         for options in ({}, DEFAULT[api]):
             self.assert_finds(pattern, shard(tied(), api, **options))
 
+    def test_the_forward_that_fails_on_such_a_tie_names_it(self):
+        model = net()
+        model.decoder.mix.weight = model.encoder[0].mix.weight
+        pattern = r"matrix.*\ntorch_overrides: Net.decoder.mix.weight .* tied .* Net.encoder.0\. "
+        with self.assertRaisesRegex(RuntimeError, pattern):
+            shard(model, **DEFAULT[1])(torch.ones(2, WIDTH, device=device()))
+
     def test_a_second_model_that_starts_from_the_same_parameter(self):
         first, second = net(), net()
         second.head.weight = first.head.weight

@@ -13,8 +13,10 @@ from torch.distributed.fsdp._flat_param import FlatParamHandle
 from ..core.backward import hook_hidden_outputs, next_node_number
 from ..core.casting import casting_where_refused
 from ..core.passes import ForwardPass
+from ..core.registry import UNITS
 from ..core.streams import order_streams
 from ..core.tensors import in_backward, passing_on_writes, tensors_in
+from ..core.unit.weights import weight_of
 from ..patching.patcher import Function, Patcher, require, temporarily
 from . import backward
 from .handles import handles_of, needs_unshard, reshards_after_forward
@@ -124,9 +126,11 @@ def _enter(original: Function, unit: Fsdp1Unit, args: Any, kwargs: Any) -> Any:
                 forward.cleanup.enter_context(casting_where_refused(unit, fsdp, (args, kwargs)))
         with passing_on_writes(given, (args, kwargs)):
             return original(fsdp, *args, **kwargs)
-    except BaseException:
+    except BaseException as error:
         may_be_repeated_alone = not forward.has_resharded()
         _finish_interrupted(units, may_be_repeated_alone)
+        if type(error) is RuntimeError and (tie := _describe_a_tie(units)):
+            error.args = (f"{error}\ntorch_overrides: {tie}",)
         raise
     finally:
         if fsdp.forward_prefetch:
@@ -266,6 +270,21 @@ def _finish_interrupted(units: list[Fsdp1Unit], may_be_repeated_alone: bool) -> 
             # after the repeat as on the other ranks.
             unit.forward.forget_finished(finished)
             unit.forward.interrupted = "forward" if unit.calls.inner_call is None else "inner call"
+
+
+def _describe_a_tie(units: list[Fsdp1Unit]) -> str | None:
+    """With use_orig_params one unit takes a tied weight, and the next is left with its shard."""
+    for unit in units:
+        for module in UNITS.plain(unit.fsdp):
+            for name, param in module._parameters.items():
+                weight = None if param is None else weight_of(param)
+                if weight and weight.unit is not unit and weight.unit.params.are_flat():
+                    return (
+                        f"{UNITS.path(module)}.{name} is only a shard, since it is tied to a "
+                        f"weight of the unit {weight.unit.path}. Leave both modules out of the "
+                        "wrap policy, so that one unit owns the weight."
+                    )
+    return None
 
 
 def _reshard_but_keep(state: FSDP, handle: FlatParamHandle | None) -> None:
