@@ -106,10 +106,11 @@ class TestAveraging(RankTest):
         teacher, x = student.copied(), student.batches()[0]
 
         def census_after(count):
-            for _ in range(count):
+            for update in range(count):
+                if update < count // 2:  # and then no forward comes to tidy up
+                    with torch.no_grad():
+                        teacher.model(x)
                 follow(teacher, student, UPDATES[-1])
-                with torch.no_grad():
-                    teacher.model(x)
             gc.collect()
             objects = gc.get_objects()
             tensors = [each for each in objects if type(each) in (torch.Tensor, nn.Parameter)]

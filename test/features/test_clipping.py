@@ -21,6 +21,12 @@ from harness.twins import Twins, from_every_rank, whole
 from torch_overrides import clip_grad_norm_, no_sync
 
 
+def trainable_on_rank_0_only():
+    net = Net().requires_grad_(False)
+    net.head.weight.requires_grad_(True)
+    return net
+
+
 def combined(norm, order=2):
     """What programs do with the norm of a rank's FSDP1 shards."""
     return torch.linalg.vector_norm(torch.stack(from_every_rank(norm.cpu())), order).to(norm)
@@ -75,12 +81,7 @@ class TestClipping(RankTest):
                 twins.step()
 
     def test_torchs_own_function_with_a_rank_that_has_no_gradient(self):
-        def make():
-            net = Net().requires_grad_(False)
-            net.head.weight.requires_grad_(True)
-            return net
-
-        twins = Twins(net=make, use_orig_params=True)
+        twins = Twins(net=trainable_on_rank_0_only, use_orig_params=True)
         twins.backward()
         got, wanted = (aliased(model.parameters(), 0.01) for model in twins)
         self.assertEqual(combined(got), wanted)
@@ -88,9 +89,9 @@ class TestClipping(RankTest):
 
     @control
     def test_one_rank_clips_an_empty_list(self):
-        twins = Twins(use_orig_params=True)
+        twins = Twins(net=trainable_on_rank_0_only, use_orig_params=True)
         twins.backward()
-        if self.rank == 0:
+        if self.rank == 1:
             self.assertEqual(meetings_of(lambda: self.assertEqual(aliased([], 0.01).item(), 0)), 0)
 
     @parametrize("use_orig_params", [False, True])

@@ -290,6 +290,7 @@ class TestDeepcopy(RankTest):
         copies.infer()
         twins.infer()
 
+    @pytest.mark.slow
     @standalone
     @parametrize("api", apis())
     @parametrize("has_a_unit_on_top", [False, True])
@@ -305,7 +306,7 @@ class TestDeepcopy(RankTest):
             return next(calls)
 
         calls_to_copy(1)  # fills the caches
-        self.assertLess(calls_to_copy(60), 10.5 * calls_to_copy(6))
+        self.assertLess(calls_to_copy(150), 10.5 * calls_to_copy(15))
 
     @control
     def test_what_stock_can_copy_is_copied_as_there(self):

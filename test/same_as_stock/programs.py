@@ -315,8 +315,9 @@ def part_alone_mid_step_with_gradients(config):
     adopted_part_called_alone(config, with_gradients=True, mid_step=True)
 
 
-@program()
+@program(where=lambda config: config.api != "fsdp1" or not config.bf16)
 def part_alone_in_the_loss(config):
+    """With original parameters in bfloat16, stock FSDP1 drops the gradient of the lone call."""
     model = config.shard(LanguageModel())
 
     def compute_gradients():
