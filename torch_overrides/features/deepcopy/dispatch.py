@@ -16,6 +16,7 @@ from torch.nn.utils.parametrize import is_parametrized
 from ...core.registry import UNITS, is_wrapper, unwrapped
 from ...core.unit import Unit
 from ...core.unit.full_params import Memo
+from ...patching.activation import ACTIVATION
 from ...patching.patcher import Patcher
 from ..make_root.root import CLASS_LISTENERS, root_of
 from .model_copy import ModelCopy
@@ -49,7 +50,10 @@ def _unregister_copiers() -> None:
 
 
 def _deepcopy(module: nn.Module, memo: Memo) -> nn.Module:
-    if _forwards_to_the_users_method(module):
+    # Without its API's entry override, nothing would notice an edit of the copy.
+    unit = UNITS.around(module)
+    is_off = unit is not None and not ACTIVATION.is_active(unit.calls.entry_override)
+    if is_off or _forwards_to_the_users_method(module):
         return _copy_as_usual(module, memo)
     if module in UNITS or root_of(module) is not None:
         return ModelCopy.of(memo).copy(module)
