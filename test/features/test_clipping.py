@@ -63,7 +63,7 @@ class TestClipping(RankTest):
                 twins.assert_same()
                 twins.step()
 
-    @fault("Scalars are not close|DTensor")
+    @fault("differs from the twin's|DTensor")
     @parametrize("api", apis())
     def test_torchs_own_function(self, api):
         for config, sharder in itertools.product(CONFIGS[api], (rootless, shard)):
@@ -80,6 +80,7 @@ class TestClipping(RankTest):
                 twins.assert_same()
                 twins.step()
 
+    @control
     def test_torchs_own_function_with_a_rank_that_has_no_gradient(self):
         twins = Twins(net=trainable_on_rank_0_only, use_orig_params=True)
         twins.backward()

@@ -186,7 +186,7 @@ class TestEdits(RankTest):
         twins.infer()
         twins.train()
 
-    @parametrize("api", apis())
+    @parametrize("api", apis(fsdp2=[control]))
     def test_below_the_precision_of_the_copy(self, api):
         twins = Twins(api, wide_net(api), **KEEP[api], **low_precision(api, torch.float32))
         shards = [list(model.parameters()) for model in twins]

@@ -96,7 +96,11 @@ class TestFabric(RankTest):
 
     @parametrize("kind", ["sharded", "full"])
     @parametrize(
-        "build", [hand_wrapped, with_nothing_trainable_outside], name_fn=lambda each: each.__name__
+        "build",
+        [
+            subtest(hand_wrapped, name="hand_wrapped"),
+            subtest(with_nothing_trainable_outside, name="only_units", decorators=[control]),
+        ],
     )
     def test_resume(self, kind, build):
         # Stock torch's full optimizer state is wrong on the CPU with original parameters.
@@ -226,6 +230,7 @@ class TestFabric(RankTest):
             with self.assertRaisesRegex(RuntimeError, "rank 1 did not.*OVERRIDES_LIGHTNING=0"):
                 twins.plain[1](twins.batches()[0]).sum().backward()
 
+    @standalone
     def test_a_model_that_make_root_refuses_runs_as_before(self):
         fabric = launch()
         with fabric.init_module():
