@@ -21,7 +21,7 @@ from harness.case import RankTest, apis, control, fault, needs, standalone
 from harness.features import FEATURES
 from harness.models import CONFIGS, DEFAULT, KEEP, WIDTH, Net, low_precision, wide_net, wrap
 from harness.recording import collectives_of, meetings_of, operations_of
-from harness.twins import Twins, through, whole
+from harness.twins import Twins, from_every_rank, through, whole
 from torch_overrides import get_full_parameter, reshard
 
 EDITS = [
@@ -119,14 +119,20 @@ class TestEdits(RankTest):
 
     @standalone
     @parametrize("api", apis())
-    def test_a_rank_that_holds_nothing_of_the_refused_edit_raises_too(self, api):
-        """Otherwise it goes on to its next collective, and waits there alone."""
+    def test_an_edit_of_one_row_is_refused_on_the_rank_that_holds_it(self, api):
+        """The others cannot tell it from an edit that was undone, which one rank may make alone."""
         twins = Twins(api, wide_net(api), **low_precision(api, torch.float32))
         twins.infer()
         with torch.no_grad():
             twins.model.head.weight[0].mul_(2)
-        with self.assertRaisesRegex(RuntimeError, LOST):
+        try:
             reshard(twins.model)
+            is_refused = False
+        except RuntimeError as error:
+            self.assertRegex(str(error), LOST)
+            is_refused = True
+        self.assertEqual(from_every_rank(is_refused), [True, False])
+        twins.infer()  # the model is usable, without the edit
 
     @parametrize("api", apis())
     def test_that_changes_one_ranks_shard_only(self, api):
