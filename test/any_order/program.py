@@ -380,7 +380,11 @@ class Program:
         """Change every weight a little, as an EMA does."""
         is_flat = self._drawn[1].get("use_orig_params") is False  # then the head has no parameter
         word = "head." if only_head and self._drawn[4] and not is_flat else ""
-        if self.api == 2 and (self._drawn[1]["mixed_precision"] or self._kept_since_step):
+        # FSDP1 shows plain views after a forward with gradients that did not reshard.
+        has_views = any(type(param) is torch.Tensor for param in self.twins.model.parameters())
+        if (self.api == 2 or has_views) and (
+            self._drawn[1]["mixed_precision"] or self._kept_since_step
+        ):
             # An edit of a gathered parameter is refused if it is rounded, or its shard is newer.
             (torch_overrides.reshard if self._strict else torchs_reshard)(self.twins.model)
         edited = (p for name, p in self.twins.twin.named_parameters() if word in name)

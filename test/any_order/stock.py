@@ -82,9 +82,9 @@ def _meets_for_the_units_inside_a_call(difference):
 # Where we differ on purpose from a stock run that is right so far, in the words of docs/limits.md.
 DELIBERATE = {
     "Editing or stepping the weights of a kept unit": _gathers_an_edited_unit_again,
-    "`summon_full_params` on a layer that is no unit": _gathers_a_summoned_layers_owner,
+    "One rank alone summons a plain FSDP1 layer": _gathers_a_summoned_layers_owner,
     "FSDP1 under mixed precision, outside `forward`": _trains_an_unsharded_layer_in_low_precision,
-    "A backward that enters a unit past its outputs": _enters_a_unit_past_its_outputs,
+    "A backward that enters a unit through a view changed in place": _enters_a_unit_past_its_outputs,
     "A layer in a reentrant checkpoint of its own": _reduces_a_layer_in_its_own_checkpoint,
     "An FSDP1 inner call that all-gathers the units inside it": _meets_for_the_units_inside_a_call,
 }

@@ -237,6 +237,20 @@ class TestFinds(RankTest):
         wrap(nn.Sequential(ignored, Leaf()), ignored_modules=[ignored])
         self.assertEqual(twins.model.head.weight, twins.twin.head.weight)
 
+    @fault("RuntimeError not raised")
+    def test_an_edit_of_fsdp1s_low_precision_views_is_refused(self):
+        options = {"sharding_strategy": ShardingStrategy.SHARD_GRAD_OP, "use_orig_params": True}
+        twins = Twins(1, wide_net(1), **options, **low_precision(1, torch.float32))
+        twins.renew_optimizers()
+        twins.losses()
+        with torch.no_grad():
+            for param in twins.model.parameters():
+                param.mul_(0.875)
+            twins.model(twins.batches()[0])
+        with self.assertRaisesRegex(RuntimeError, "is lost.*would round the edit.*reshard"):
+            twins.backward()
+            twins.step()
+
     @control
     def test_a_prefetch_that_comes_before_a_units_backward_is_no_edit(self):
         def net():  # the root returns its child's output, so the child's backward starts first

@@ -38,6 +38,19 @@ def test_any_order_on_simulated_streams():
     assert ranks.programs >= 25
 
 
+@needs("fsdp2")
+def test_a_unit_in_a_reentrant_checkpoint_of_its_own_prefetches_as_on_stock():
+    frozen = (True, True, False, False, [])
+    tree = (True, False, False, False, [frozen, (True, False, False, False, [frozen])])
+    config = {"api": 2, "mixed_precision": False}
+    with Ranks(2) as ranks, Ranks(2, become_stock) as stock:
+        oracle = Comparison(ranks, stock)
+        oracle.run("build", tree=tree, config=config, rootless=False, units_only=True)
+        oracle.run("train", parts=[0])
+        oracle.run("train", parts=[0, 3], how="reentrant_checkpoint")
+    assert oracle.compared_trainings == 2
+
+
 def test_each_deliberate_difference_from_stock_is_in_the_manual():
     limits = (ROOT / "docs/limits.md").read_text()
     assert [words for words in DELIBERATE if words not in limits] == []
