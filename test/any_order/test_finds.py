@@ -1,5 +1,6 @@
 """Orders that the state machine found, kept by name."""
 
+import contextlib
 import itertools
 from concurrent.futures import ThreadPoolExecutor
 
@@ -250,6 +251,19 @@ class TestFinds(RankTest):
         with self.assertRaisesRegex(RuntimeError, "is lost.*would round the edit.*reshard"):
             twins.backward()
             twins.step()
+
+    @needs("fsdp2")
+    def test_an_fsdp2_inner_call_that_raises_on_one_rank_reshards_as_on_the_others(self):
+        def fail(*_):
+            if self.rank == 0:
+                raise KeyError
+
+        twins = Twins(2)
+        twins.infer()
+        with twins.model.decoder.mix.register_forward_hook(fail), contextlib.suppress(KeyError):
+            twins.infer(through("decoder.mix"))
+        self.assertEqual(*from_every_rank(gathered_units(twins.model)))
+        twins.train()
 
     @control
     def test_a_prefetch_that_comes_before_a_units_backward_is_no_edit(self):

@@ -106,8 +106,14 @@ class Fsdp2Calls(Calls):
         finished = self._unit.forward.count_finished()
         why = "only the unit's forward casts, and the next unit may not run"
         with temporarily(state, why=why, _mp_policy=policy, _states_to_forward_prefetch=[]):
-            output = self.run_as_forward(body, tensors)
-        self._unit.forward.forget_finished(finished)  # unless a backward may follow
+            try:
+                output = self.run_as_forward(body, tensors)
+            except BaseException:
+                # As the other ranks do. A repeat would find the unit kept, and leave it so.
+                _reshard_as_after_forward(param_groups_of(state))
+                raise
+            finally:
+                self._unit.forward.forget_finished(finished)  # unless a backward may follow
         call_before_backward(_note_the_backward, self._unit, [output], first_node)
         if self.has_full_weights():  # they may be used as tensors from now on
             self._unit.backward.join_on_gradient()
