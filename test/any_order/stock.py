@@ -56,7 +56,7 @@ def _trains_an_unsharded_layer_in_low_precision(difference):
     )
 
 
-def _enters_a_unit_past_its_outputs(difference):
+def _enters_by_a_hidden_output(difference):
     is_unseen = difference.arguments.get("how") in ("view_in_place", "boxed")
     return is_unseen and difference.respect == "collectives"
 
@@ -84,7 +84,7 @@ DELIBERATE = {
     "Editing or stepping the weights of a kept unit": _gathers_an_edited_unit_again,
     "One rank alone summons a plain FSDP1 layer": _gathers_a_summoned_layers_owner,
     "FSDP1 under mixed precision, outside `forward`": _trains_an_unsharded_layer_in_low_precision,
-    "A backward that enters a unit through a view changed in place": _enters_a_unit_past_its_outputs,
+    "A backward that enters a unit through a view changed in place": _enters_by_a_hidden_output,
     "A layer in a reentrant checkpoint of its own": _reduces_a_layer_in_its_own_checkpoint,
     "An FSDP1 inner call that all-gathers the units inside it": _meets_for_the_units_inside_a_call,
 }
