@@ -306,7 +306,7 @@ class Program:
 
     def infer(self, part, grad, how="forward"):
         name, call = self._call(part, how)
-        waiting = self._awaiting_prefetch()
+        waiting, before = self._awaiting_prefetch(), collectives_so_far()
         if grad:
             self.twins.losses(call)
             return
@@ -316,7 +316,8 @@ class Program:
             and self._is_unit(self.twins.model)
             and self._is_unit(part_of(self.twins.model, name))
         )
-        if self._strict and is_part:
+        # One rank may have run it alone. A part that all-gathers is prefetched, as on stock.
+        if self._strict and is_part and collectives_so_far() == before:
             assert self._awaiting_prefetch() <= waiting, (
                 "the next backward would prefetch this part"
             )
