@@ -12,18 +12,16 @@ from typing import TYPE_CHECKING, Any
 from _torch_overrides_switch import read_switch
 
 from .patching.activation import OverrideStatus, apply, revert, status
-from .patching.category import MistakeWarning, honour_warning_options
+from .patching.settings import MistakeWarning, honour_warning_options
 
 if TYPE_CHECKING:
+    from .features.calls import get_full_parameter, register_fsdp_forward_method
     from .features.clipping import clip_grad_norm_
     from .features.diagnose import diagnose
-    from .features.full_parameter import get_full_parameter
-    from .features.kept.versions import reshard
-    from .features.make_root.root import make_root
-    from .features.methods import register_fsdp_forward_method
-    from .features.no_sync import no_sync
+    from .features.kept import reshard
+    from .features.make_root import make_root, no_sync
     from .features.parts import get_part_state_dict, set_part_state_dict
-    from .features.summon.context import summon_full_params
+    from .features.summon import summon_full_params
 
 __version__ = "0.4.0.dev0"
 __all__ = [
@@ -48,14 +46,14 @@ __all__ = [
 _LAZY = {
     "clip_grad_norm_": ".features.clipping",
     "diagnose": ".features.diagnose",
-    "get_full_parameter": ".features.full_parameter",
+    "get_full_parameter": ".features.calls",
     "get_part_state_dict": ".features.parts",
-    "make_root": ".features.make_root.root",
-    "no_sync": ".features.no_sync",
-    "register_fsdp_forward_method": ".features.methods",
-    "reshard": ".features.kept.versions",
+    "make_root": ".features.make_root",
+    "no_sync": ".features.make_root",
+    "register_fsdp_forward_method": ".features.calls",
+    "reshard": ".features.kept",
     "set_part_state_dict": ".features.parts",
-    "summon_full_params": ".features.summon.context",
+    "summon_full_params": ".features.summon",
 }
 
 

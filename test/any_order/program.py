@@ -27,7 +27,7 @@ from harness.models import WIDTH, low_precision, part_of, wrap
 from harness.recording import collectives_so_far, meetings_of
 from harness.stock import torchs_reshard
 from harness.twins import Twins, assert_same_state, from_every_rank, fsdp2_groups, gathered_units
-from torch_overrides.features.summon.context import full_on_the_cpu
+from torch_overrides.features.summon import full_on_the_cpu
 
 
 class Node(nn.Module):

@@ -15,8 +15,7 @@ from harness import IS_QUICK
 from harness.case import needs
 from harness.processes import ROOT
 from torch_overrides.core.passes import BackwardSetup
-from torch_overrides.fsdp1.unit.forward import Fsdp1Forward
-from torch_overrides.fsdp1.unit.unsharded import Fsdp1Unsharded
+from torch_overrides.fsdp1.unit import Fsdp1Unit
 
 pytestmark = pytest.mark.standalone
 
@@ -197,21 +196,21 @@ def without_erasing():
 
 
 def without_root_duties():
-    Fsdp1Forward.prepare_as_root = lambda self, args, kwargs, **_: (args, kwargs)
+    Fsdp1Unit.prepare_as_root = lambda self, args, kwargs, **_: (args, kwargs)
 
 
 def without_the_entrys_input_cast():
-    duties = Fsdp1Forward.prepare_as_root
+    duties = Fsdp1Unit.prepare_as_root
 
     def duties_but_no_cast(self, args, kwargs, **options):
         duties(self, args, kwargs, **options)
         return args, kwargs
 
-    Fsdp1Forward.prepare_as_root = duties_but_no_cast
+    Fsdp1Unit.prepare_as_root = duties_but_no_cast
 
 
 def without_noticing_stale_weights():
-    Fsdp1Unsharded.reshard = lambda self: None
+    Fsdp1Unit.reshard = lambda self: None
 
 
 @pytest.mark.slow

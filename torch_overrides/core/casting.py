@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from .compile import is_tracing, traced
 from .tensors import tensors_in
-from .unit import Unit
+from .units import Unit
 
 _DTYPE_ERROR = re.compile(r"dtype|scalar type|input type|type promot", re.IGNORECASE)
 

@@ -23,11 +23,11 @@ from torch.nn.modules.module import register_module_module_registration_hook
 
 from ..patching.activation import ACTIVATION
 from ..patching.patcher import Function
+from .calling import Body
 from .compile import is_tracing, traced
 from .signatures import with_parameters_of
 from .tensors import call_with_tensors_apart
-from .unit import Unit
-from .unit.calls import Body, UnitRef
+from .units import Unit, UnitRef
 
 Handler = Callable[[nn.Module, Body, list[Any]], Any]
 

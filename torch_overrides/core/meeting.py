@@ -10,15 +10,18 @@ import collections
 import json
 import logging
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import nn
 
 from ..patching.settings import DISABLE, TIMEOUT, timeout_seconds
+from .registry import UNITS
 from .rendezvous import Attendance, Note, Rendezvous
 from .tracing import recorded
-from .unit import Unit
+from .units import DataParallel, Unit
 
 WARN_AFTER_SECONDS = 10.0
 
@@ -72,7 +75,7 @@ def meet(
 def meet_to_reduce(unit: Unit) -> None:
     """Hold a meeting before the first backward that reduces only because of an inner call."""
     if not unit.calls.has_met_to_reduce:
-        data_parallel = unit.params.data_parallel()[0]
+        data_parallel = unit.data_parallel()[0]
         caller = f"A backward through a layer of {unit.path}"
         advice = " For an input's gradient on one rank, use torch.autograd.grad."
         meet(
@@ -88,7 +91,7 @@ def meet_to_reduce(unit: Unit) -> None:
 
 def compare_notes(unit: Unit, caller: str, names: list[str]) -> str | None:
     """Meet the unit's ranks, and return one of ``names``, from any rank, that some rank lacks."""
-    process_groups, device = unit.params.data_parallel()[0]
+    process_groups, device = unit.data_parallel()[0]
     for process_group in process_groups:
         timeout, note = timeout_for(process_group, device), Note(json.dumps(names), "")
         key = f"compare/{unit.meeting_key}"
@@ -172,3 +175,37 @@ def name_ranks(ranks: list[int]) -> str:
     if len(ranks) > 16:
         listed += f" and {len(ranks) - 16} more"
     return f"ranks {listed}" if len(ranks) > 1 else f"rank {listed}"
+
+
+def data_parallel_around(part: nn.Module) -> list[DataParallel]:
+    """Return the data-parallel ranks of the units in ``part`` or, if none, of those around it."""
+    units = UNITS.within(part) or UNITS.ancestors(part)
+    found = (data_parallel for unit in units for data_parallel in unit.data_parallel())
+    return list(dict.fromkeys(found))
+
+
+def meeting_key_around(part: nn.Module) -> str:
+    """Return a meeting key that tells the model of ``part`` from others of its class."""
+    return (UNITS.within(part) or UNITS.ancestors(part))[0].meeting_key
+
+
+def all_gather_objects(values: list[Any], process_groups: Sequence[dist.ProcessGroup]) -> list[Any]:
+    """Concatenate every rank's ``values``."""
+    for process_group in process_groups:
+        gathered: list[Any] = [None] * process_group.size()
+        dist.all_gather_object(gathered, values, group=process_group)
+        values = [value for of_one_rank in gathered for value in of_one_rank]
+    return values
+
+
+def raise_together(problem: str | None, data_parallel: DataParallel | None) -> None:
+    """Raise ``ValueError`` on every rank if any has a problem, so that none is left waiting."""
+    if data_parallel is not None:
+        anyone = torch.tensor([int(problem is not None)], device=data_parallel.device)
+        for process_group in data_parallel.process_groups:
+            dist.all_reduce(anyone, dist.ReduceOp.MAX, group=process_group)
+        if anyone.item():
+            mine = [] if problem is None else [f"{problem} (seen on rank {dist.get_rank()})"]
+            problem = all_gather_objects(mine, data_parallel.process_groups)[0]
+    if problem is not None:
+        raise ValueError(problem)

@@ -1,4 +1,24 @@
-"""A forward through a tree of units, and the watchers that pause while FSDP uses a unit."""
+"""A forward through a tree of units, and the watchers that pause while FSDP uses a unit.
+
+[Note: How long a unit stays unsharded]
+The user's settings decide how long a unit stays unsharded. A unit that has not been adopted yet
+stays unsharded after its forward, as a root does.
+
+All ranks must hold the same units unsharded, or their next all-gathers pair up wrongly. So nothing
+that can differ by rank may reshard a unit: not an exception, a garbage collection or the presence
+of a gradient. A forward that raises leaves its units as the forward on the other ranks does. The
+exception is a forward that has resharded nothing yet: it reshards nothing when it raises either,
+because stock torch lets that rank repeat it alone.
+
+The unsharded parameters of a kept unit may go stale. features/kept.py detects that before their
+next use. We never reshard just to prevent it, except in a deep copy, which stock torch lacks.
+
+[Note: Who finalises a backward]
+At its end, a backward must wait for its reductions and make its units idle. Stock FSDP1 leaves
+that to the root, so it never happens if the root did not run. Here it is done for the units through
+which the backward entered, and for no others: those may be awaiting a backward of their own, as a
+generator does while its discriminator trains.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +27,7 @@ from collections.abc import Sequence
 
 from ..patching.activation import ACTIVATION
 from .tensors import in_backward
-from .unit import Unit
+from .units import Unit
 
 
 class Watcher:
@@ -40,7 +60,7 @@ def refuse_to_adopt_kept(units: Sequence[Unit]) -> None:
     An edit or an optimizer may have missed its shards since.
     """
     if not ACTIVATION.is_active("stale_weights"):
-        for unit in units[0].unsharded.filter_kept(list(units)):
+        for unit in units[0].filter_kept(list(units)):
             raise RuntimeError(
                 f"torch_overrides: {unit.path} ran before {units[0].path} and is still unsharded, "
                 "which is safe only with the override stale_weights. Turn that on, or call "
@@ -49,10 +69,10 @@ def refuse_to_adopt_kept(units: Sequence[Unit]) -> None:
 
 
 def reshard_if_kept(unit: Unit) -> None:
-    unit.backward.recover()
-    is_free = is_between_passes(unit) and not unit.full_params.are_summoned_as_plain
-    if is_free and unit.unsharded.filter_kept([unit]):
-        unit.unsharded.reshard()
+    unit.recover()
+    is_free = is_between_passes(unit) and not unit.is_summoned_as_plain
+    if is_free and unit.filter_kept([unit]):
+        unit.reshard()
 
 
 def pause_watching(units: Sequence[Unit], refresh_for: str | None = None) -> None:
@@ -81,18 +101,18 @@ class BackwardSetup:
     """What a forward sets up for its backward, so that it can be undone if none will follow."""
 
     def __init__(self, entry: Unit) -> None:
-        self._entry, self._finished = entry, entry.forward.count_finished()
+        self._entry, self._finished = entry, entry.count_finished_forwards()
         self._units_without_hook = [
-            unit for unit in entry.subtree() if not unit.backward.has_post_backward_hook()
+            unit for unit in entry.subtree() if not unit.has_post_backward_hook()
         ]
         """The units that have no post-backward hook from an earlier forward."""
 
     def erase(self) -> None:
         """Undo what has been set up for a backward since this object was made."""
         for unit in self._units_without_hook:
-            unit.backward.cancel()
+            unit.cancel_backward()
         # Otherwise the next backward would prefetch this forward's units.
-        self._entry.forward.forget_finished(self._finished)
+        self._entry.forget_finished_forwards(self._finished)
 
 
 class ForwardPass:
@@ -102,10 +122,10 @@ class ForwardPass:
         self.entry, self.is_recomputed = entry, is_recomputed
         self.cleanup = contextlib.ExitStack()
         """Restores, when the pass ends, what was set temporarily on torch's objects."""
-        self._finished = entry.forward.count_finished()
-        is_part = not entry.nesting.has_always_been_root and not is_recomputed
+        self._finished = entry.count_finished_forwards()
+        is_part = not entry.has_always_been_root and not is_recomputed
         self._backward_setup = BackwardSetup(entry) if is_part else None
-        self._all_gathers = is_part and entry.unsharded.needs_unshard()
+        self._all_gathers = is_part and entry.needs_unshard()
         self._tree, entry.tree.running_pass = entry.tree, self
 
     def begin(self) -> None:
@@ -118,7 +138,7 @@ class ForwardPass:
 
     def has_resharded(self) -> bool:
         """Return whether any unit has resharded during this pass."""
-        return self.entry.forward.has_resharded_since(self._finished)
+        return self.entry.has_resharded_since(self._finished)
 
     def end(self, backward_follows: bool) -> None:
         if backward_follows:
@@ -126,15 +146,15 @@ class ForwardPass:
         elif self._backward_setup is not None and not self._is_as_on_stock():
             self._backward_setup.erase()
         self.leave()
-        if not backward_follows and not self.is_recomputed and self.entry.unsharded.is_of_a_copy:
-            self.entry.unsharded.reshard_a_copy()
+        if not backward_follows and not self.is_recomputed and self.entry.is_a_copy:
+            self.entry.reshard_a_copy()
 
     def _is_as_on_stock(self) -> bool:
         """Return whether stock torch runs this part too, and all ranks are known to be running it.
 
         The next backward then prefetches it in vain, as on stock, so that the collectives agree.
         """
-        return self.entry.nesting.is_adopted and (self._all_gathers or self.has_resharded())
+        return self.entry.is_adopted and (self._all_gathers or self.has_resharded())
 
     def leave(self) -> None:
         """End the pass, and leave torch's own state as it is."""

@@ -17,7 +17,7 @@ from ..patching.activation import ACTIVATION
 from ..patching.settings import CHECK_RANKS
 from .meeting import attend, name_ranks, timeout_for
 from .rendezvous import Note
-from .unit import Unit
+from .units import Unit
 
 _TORCH_AND_OUR_FOLDERS = tuple(
     f"{Path(path).parent}/" for path in (torch.__file__, Path(__file__).parent)
@@ -36,7 +36,7 @@ def compare(unit: Unit, doing: str, process_groups: Iterable[dist.ProcessGroup])
     """
     mine = doing.format(unit.path)
     for process_group in process_groups:
-        timeout = timeout_for(process_group, unit.params.data_parallel()[0].device)
+        timeout = timeout_for(process_group, unit.data_parallel()[0].device)
         note = Note(f"{mine}#{unit.number}", _users_line())
         need = f"rank {dist.get_rank()} is {mine}"
         missing, notes = attend(process_group, "check", timeout, need, note)

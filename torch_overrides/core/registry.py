@@ -15,8 +15,7 @@ from torch import nn
 from torch.distributed import fsdp
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .unit import Unit
-from .unit.params import ParamInfo
+from .units import ParamInfo, Unit
 
 Path = tuple[str, ...]
 _WRAPPER_STEPS = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
@@ -60,7 +59,7 @@ class Registry:
         """Return the unit that ``module`` itself is, if any."""
         return self._units.get(id(module))
 
-    def around(self, module: nn.Module) -> Any:
+    def around(self, module: nn.Module) -> Unit | None:
         """Return the unit that ``module`` is or, failing that, the nearest that encloses it."""
         return self.of(module) or next(iter(self.parents(module)), None)
 
@@ -136,12 +135,12 @@ class Registry:
             return [top]
         return [module for _, module in self.region(top) if module in self]
 
-    def within(self, *tops: nn.Module) -> list[Any]:
+    def within(self, *tops: nn.Module) -> list[Unit]:
         """Return every unit in ``tops``, including any that is one of ``tops`` itself."""
         units = dict.fromkeys(self.of(module) for top in tops for module in walk(top))
         return [unit for unit in units if unit is not None]
 
-    def parents(self, module: nn.Module) -> list[Any]:
+    def parents(self, module: nn.Module) -> list[Unit]:
         """Return the nearest enclosing units: several if trees share ``module``."""
         if not (links := self._verified_links(module)) and id(module) in self._unsearched:
             # A new unit may have been attached to a tree that was wrapped before it.
@@ -150,14 +149,14 @@ class Registry:
             links = self._verified_links(module)
         return [self._units[id(link.top())] for link in links]
 
-    def ancestors(self, *modules: nn.Module) -> list[Any]:
+    def ancestors(self, *modules: nn.Module) -> list[Unit]:
         """Return every enclosing unit, nearest first."""
         found = list(dict.fromkeys(unit for module in modules for unit in self.parents(module)))
         for unit in found:
             found += [up for top in unit.modules for up in self.parents(top) if up not in found]
         return found
 
-    def owners_outside(self, part: nn.Module) -> list[tuple[Any, list[ParamInfo]]]:
+    def owners_outside(self, part: nn.Module) -> list[tuple[Unit, list[ParamInfo]]]:
         """Return each unit outside ``part`` that owns weights of it, with those weights."""
         inside = {id(module): module for module in walk(part)}
         around = [
@@ -168,16 +167,16 @@ class Registry:
         ]
         outside = [unit for unit in self.ancestors(*around) if id(unit.modules[0]) not in inside]
         owned = (
-            (unit, [info for info in unit.params.infos() if id(info.module) in inside])
+            (unit, [info for info in unit.param_infos() if id(info.module) in inside])
             for unit in outside
         )
         return [(unit, infos) for unit, infos in owned if infos]
 
-    def owners(self, part: nn.Module) -> list[tuple[Any, list[ParamInfo]]]:
+    def owners(self, part: nn.Module) -> list[tuple[Unit, list[ParamInfo]]]:
         """Return each unit in or around ``part`` that owns weights of it, with those weights."""
         inside = {id(module) for module in walk(part)}
         owned = {
-            unit: [info for info in unit.params.infos() if id(info.module) in inside]
+            unit: [info for info in unit.param_infos() if id(info.module) in inside]
             for unit in self.within(part)
         }
         owned.update(self.owners_outside(part))
@@ -186,13 +185,13 @@ class Registry:
     def path(self, module: nn.Module) -> str:
         """Name ``module`` as the unwrapped model does, starting from the model's class."""
         steps: list[str] = []
-        while (parents := self.parents(module)) and not parents[0].nesting.is_stand_in:
+        while (parents := self.parents(module)) and not parents[0].is_stand_in:
             link = self._links[id(module)][0]
             steps[:0], module = link.path, link.top() or module
         if parents:  # the path from a stand-in starts with the model that it stands in for
             path = self._links[id(module)][0].path
             steps[:0] = path[path.index("model") + 1 :]
-            module = parents[0].module.model
+            module = parents[0].module.get_submodule("model")
         unit = self.of(module)
         name = type(module if unit is None else unit.module).__name__.removeprefix("FSDP")
         return ".".join([name, *unwrapped_path(steps)])
@@ -245,8 +244,8 @@ class RegisteredUnit(Unit):
 def owns_weights_of(unit: Unit, module: nn.Module) -> bool:
     """Return whether ``module`` has weights of ``unit``, and the user has replaced none."""
     inside = {id(inner) for inner in UNITS.plain(module)}
-    infos = [info for info in unit.params.infos() if id(info.module) in inside]
-    return bool(infos) and all(map(unit.params.still_owns, infos))
+    infos = [info for info in unit.param_infos() if id(info.module) in inside]
+    return bool(infos) and all(map(unit.still_owns, infos))
 
 
 def is_wrapper(module: nn.Module) -> bool:

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.utils import _apply_to_tensors, _to_kwargs
 
-# Torch's own accessors of ``tensor.data``. They bypass the ``data`` property of features/kept/.
+# Torch's own accessors of ``tensor.data``. They bypass features/data_attribute.py.
 get_data: Callable[[torch.Tensor], torch.Tensor] = torch.Tensor.data.__get__  # type: ignore[attr-defined]
 set_data: Callable[[torch.Tensor, torch.Tensor], None] = torch.Tensor.data.__set__  # type: ignore[attr-defined]
 is_alias_of: Callable[[torch.Tensor, torch.Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import torch
 
-from .unit import Unit
+from .units import Unit
 
 _logger = logging.getLogger("torch_overrides")
 
@@ -30,7 +30,7 @@ def recording_adoption(
 
     Other inner units are not recorded, because stock torch initialises those too.
     """
-    is_new_adoption = was_initialised and not unit.nesting.is_adopted
+    is_new_adoption = was_initialised and not unit.is_adopted
     return recorded("adopt", unit.path) if is_new_adoption else contextlib.nullcontext()
 
 

@@ -15,15 +15,19 @@ import contextlib
 import inspect
 from typing import Any
 
+import torch
 import torch.distributed as dist
+import torch.distributed.fsdp as torch_fsdp
 from torch import nn
 from torch._subclasses.fake_tensor import is_fake
 from torch.fx import _symbolic_trace
 from torch.nn.utils.parametrize import ParametrizationList
 
 from ..core import rank_check
+from ..core.calling import Body
 from ..core.casting import casting_where_refused
 from ..core.interception import (
+    ALWAYS_HANDLED,
     ClassInterceptor,
     Handler,
     intercept,
@@ -31,15 +35,22 @@ from ..core.interception import (
     owner_of,
     set_owner,
 )
-from ..core.meeting import meet
+from ..core.meeting import data_parallel_around, meet, meeting_key_around, raise_together
 from ..core.passes import refresh
-from ..core.registry import UNITS, owns_weights_of, walk
-from ..core.tensors import copy_views_of, in_backward, in_fake_mode, is_dtensor, tensors_in
+from ..core.registry import UNITS, defines, is_wrapper, owns_weights_of, unwrapped, walk
+from ..core.tensors import (
+    copy_views_of,
+    full_tensor,
+    in_backward,
+    in_fake_mode,
+    is_dtensor,
+    tensors_in,
+)
 from ..core.tracing import recorded
-from ..core.unit import Unit
-from ..core.unit.calls import Body, UnitRef
-from ..patching.activation import ACTIVATION
-from ..patching.patcher import Patcher, require
+from ..core.units import Unit, UnitRef
+from ..patching.activation import ACTIVATION, require_active
+from ..patching.patcher import Function, Patcher, require
+from .requirements import require_for
 
 _is_fx_tracing = (
     getattr(_symbolic_trace, "is_fx_symbolic_tracing", None) or _symbolic_trace.is_fx_tracing
@@ -77,15 +88,15 @@ def wrapper_of(module: nn.Module) -> nn.Module:
 
 
 def _intercept_modules_of(unit: Unit) -> None:
-    if not ACTIVATION.is_active(unit.calls.entry_override) or unit.nesting.is_stand_in:
+    if not ACTIVATION.is_active(unit.calls.entry_override) or unit.is_stand_in:
         return
-    with_weights = {id(info.module) for info in unit.params.infos()}
+    with_weights = {id(info.module) for info in unit.param_infos()}
     if unit.module in unit.modules:  # FSDP2, whose own hooks handle a call of these modules
         for top in unit.modules:
-            _intercept_children(top, unit.calls.unit_ref, with_weights)
-            set_owner(top, _handle, unit.calls.unit_ref)
+            _intercept_children(top, unit.unit_ref, with_weights)
+            set_owner(top, _handle, unit.unit_ref)
         return
-    _intercept(unit.module, unit.calls.unit_ref, with_weights)
+    _intercept(unit.module, unit.unit_ref, with_weights)
     if id(unit.module) in with_weights:  # otherwise its forward gets by with its layers' calls
         intercept(unit.module, "forward", _handle)
 
@@ -129,7 +140,7 @@ def _needs_no_weights(unit: Unit, inputs: list[Any]) -> bool:
 
     A model that was built in fake mode, for a memory estimate, runs there like a real one.
     """
-    shards: list[Any] = unit.params.sharded()
+    shards: list[Any] = unit.sharded_params()
     if not shards or _is_fx_tracing() or (in_fake_mode() and not is_fake(shards[0])):
         return True
     meshes = [tensor.device_mesh for tensor in inputs if is_dtensor(tensor)]
@@ -147,7 +158,7 @@ def run_call(unit: Unit, module: nn.Module, body: Body, tensors: list[Any], call
 
     def without_views(tensors: list[Any]) -> Any:
         output = with_casts(tensors)
-        return output if unit.calls.scope else copy_views_of(output, unit.params.on_modules())
+        return output if unit.calls.scope else copy_views_of(output, unit.params_on_modules())
 
     with meeting_if_needed(unit, module, caller, "calls"):
         if unit.calls.can_run_as_on_stock():
@@ -158,7 +169,7 @@ def run_call(unit: Unit, module: nn.Module, body: Body, tensors: list[Any], call
 
 
 def prepare_for_call(unit: Unit) -> None:
-    unit.backward.recover()
+    unit.recover()
     if unit.is_idle() and not in_backward():
         refresh([unit], "a call in {}")
 
@@ -191,5 +202,137 @@ def meet_for(
     if rank_check.is_on():
         rank_check.compare(unit, f"in {caller}".replace("in Calling", "calling"), process_groups)
     else:
-        device = unit.params.data_parallel()[0].device
+        device = unit.data_parallel()[0].device
         meet(process_groups, device, unit.meeting_key, caller, override)
+
+
+def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
+    """Have FSDP unshard ``module``'s weights around ``method_name``, as around ``forward``.
+
+    Works on FSDP1 and FSDP2, for inference and training. Every rank must then
+    call the method together. Does nothing if ``module`` is not sharded.
+    """
+    require_active("forward_methods", "register_fsdp_forward_method")
+    require_for(module, "register_fsdp_forward_method", "fsdp1_entry", "fsdp2_entry")
+    _register(module, method_name)
+
+
+def install_registration(patcher: Patcher) -> None:
+    if hasattr(torch_fsdp, "register_fsdp_forward_method"):
+        # Rebind the name in every module that has imported it, because sorted imports put
+        # torch's name above `import torch_overrides`.
+        patcher.wrap(
+            torch_fsdp,
+            "register_fsdp_forward_method",
+            _register_on_both_apis,
+            takes=["module", "method_name"],
+            rebind_in="",
+        )
+
+
+def _register_on_both_apis(original: Function) -> Function:
+    """Stock torch silently ignores an FSDP1 module, and the method then runs on shards."""
+
+    def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
+        if not _register(module, method_name):
+            original(module, method_name)
+
+    return register_fsdp_forward_method
+
+
+def _register(module: nn.Module, name: str) -> bool:
+    """Register the method if ``module`` is a unit or directly inside an FSDP1 wrapper.
+
+    Return whether it was registered.
+    """
+    wrapping = (unit for unit in UNITS.parents(module) if unit.module is module)
+    unit = UNITS.of(module) or next(wrapping, None)
+    if unit is None or not ACTIVATION.is_active(unit.calls.entry_override):
+        return False
+    defining_module = (
+        module if unit.calls.torch_registers_methods else _module_defining(module, name)
+    )
+    if defining_module is None or not callable(getattr(module, name, None)):
+        raise ValueError(f"{type(module).__name__} does not have a method {name}")
+    if name != "forward" or not is_wrapper(module):
+        intercept(defining_module, name, run_registered)
+    return True
+
+
+def _module_defining(module: nn.Module, name: str) -> nn.Module | None:
+    """Find the module that defines ``name``, behind wrappers that forward attribute look-ups."""
+    candidates = [inner for inner in walk(module) if defines(inner, name)]
+    bound_to = getattr(getattr(module, name, None), "__self__", None)
+    fallback = candidates[0] if candidates else None
+    return next((candidate for candidate in candidates if candidate is bound_to), fallback)
+
+
+def run_registered(module: nn.Module, body: Body, tensors: list[Any]) -> Any:
+    """The handler of a registered method, which runs it as a forward of the nearest unit."""
+    unit = UNITS.around(module)
+    if unit is None or not (unit.module is module or module in UNITS or UNITS.owners(module)):
+        return body(tensors)
+    if unit.is_summoned_as_plain:
+        return body(tensors)
+    if unit.calls.torch_registers_methods:  # stock torch all-gathers too, so there is no meeting
+        return announce_output(unit, unit.calls.run_as_forward(body, tensors))
+    prepare_for_call(unit)
+    with meeting_if_needed(unit, module, f"A method of {UNITS.path(module)}", "forward_methods"):
+        return announce_output(unit, unit.calls.run_as_forward(body, tensors))
+
+
+ALWAYS_HANDLED.append(run_registered)
+
+
+def get_full_parameter(model: nn.Module, name: str) -> torch.Tensor:
+    """Return the whole parameter ``name`` of ``model``, as the model's forward would use it.
+
+    Every rank must call this. Its gradient reaches the shards, averaged as FSDP's
+    others are. ``name`` is as in the unwrapped model; an unknown one raises
+    ``ValueError`` on all ranks.
+    """
+    require_for(model, "get_full_parameter", "fsdp1_summon", "fsdp2_entry")
+    if UNITS.within(model) or UNITS.ancestors(model):
+        require_active("stale_weights", "get_full_parameter")  # it may leave a unit kept
+    *steps, attribute = name.split(".")
+    module: Any = model
+    for step in steps:
+        module = getattr(module, step, None)
+    owner, is_known = None, False
+    if isinstance(module, nn.Module):
+        module = unwrapped(module)
+        owner = _owner_of(module, attribute)
+        is_known = owner is not None or module._parameters.get(attribute) is not None
+    data_parallel = next(iter(data_parallel_around(model)), None)
+    if data_parallel is not None:
+        caller = f"get_full_parameter({UNITS.path(model)}, {name!r})"
+        meet(
+            data_parallel.process_groups,
+            data_parallel.device,
+            f"parameter/{meeting_key_around(model)}",
+            caller,
+            "",
+        )
+    raise_together(
+        None if is_known else f"{UNITS.path(model)} has no parameter {name!r}", data_parallel
+    )
+    if owner is None:
+        return full_tensor(module._parameters[attribute])
+
+    def clone_parameter(_: list[Any]) -> torch.Tensor:
+        # A reshard will free the unsharded parameter, so clone it. Under tensor parallelism it is
+        # still a DTensor, so make it a full tensor first.
+        return full_tensor(getattr(module, attribute)).clone()
+
+    if owner.calls.can_run_directly():
+        return clone_parameter([])
+    return run_call(
+        owner, module, clone_parameter, [], f"get_full_parameter of {UNITS.path(module)}"
+    )
+
+
+def _owner_of(module: nn.Module, attribute: str) -> Unit | None:
+    for unit, infos in UNITS.owners(module):
+        if any(info.module is module and info.name == attribute for info in infos):
+            return unit
+    return None

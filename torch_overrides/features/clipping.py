@@ -18,17 +18,13 @@ from torch import nn
 from torch.nn.utils import clip_grad
 
 from ..core.compile import is_compiling, traced
-from ..core.meeting import meet
-from ..core.ranks import data_parallel_around
+from ..core.meeting import data_parallel_around, meet
 from ..core.registry import UNITS, walk
 from ..core.tensors import in_backward, is_dtensor, local, sharded_over
 from ..core.tracing import log_once
-from ..core.unit import Unit
-from ..core.unit.gradients import LocalGradient, NotReduced
-from ..core.unit.params import DataParallel
-from ..core.unit.weights import weight_of
+from ..core.units import DataParallel, LocalGradient, NotReduced, Unit, weight_of
 from ..patching.patcher import Function, Patcher
-from .kept.optimizers import shard_behind
+from .optimizers import shard_behind
 from .requirements import require_for
 
 _ProcessGroups = tuple[dist.ProcessGroup, ...]
@@ -120,13 +116,13 @@ def _clip_parameters(
     sharded = [
         unit
         for unit in owners
-        if unit.params.are_flat() and unit.is_idle() and not unit.unsharded.user_asked_for_them
+        if unit.has_flat_shards() and unit.is_idle() and not unit.is_unsharded_by_user
     ]
     if not norm_type > 0 or in_backward() or (sharded and math.isinf(max_norm)):
         return None
     data_parallel: DataParallel | None
     if sharded:
-        data_parallel, name = sharded[0].params.data_parallel()[0], sharded[0].path
+        data_parallel, name = sharded[0].data_parallel()[0], sharded[0].path
     elif (data_parallel := _data_parallel_of_mixed_gradients(params)) is not None:
         name = "the model"
     else:
@@ -134,9 +130,9 @@ def _clip_parameters(
     _meet_the_first_time(data_parallel, list(owners))
     if dist.get_rank() == 0:
         log_once(_LOCAL_NORM if sharded else _MIXED_GRADIENTS)
-    owned = {id(param) for unit in owners for param in unit.params.sharded()}
+    owned = {id(param) for unit in owners for param in unit.sharded_params()}
     shards = itertools.chain(
-        *(unit.gradients.local_shards(sorted(positions)) for unit, positions in owners.items()),
+        *(unit.local_gradients(sorted(positions)) for unit, positions in owners.items()),
         (_local_gradient_of(param) for param in params if id(param) not in owned),
     )
     own_norm = _own_norm(params, norm_type, data_parallel.device) if sharded else None
@@ -165,9 +161,9 @@ def _flat_owners(params: list[torch.Tensor]) -> dict[Unit, set[int]]:
     ids = set(map(id, params))
     units = dict.fromkeys(weight.unit for weight in map(weight_of, params) if weight)
     return {
-        unit: {at for at, weight in enumerate(unit.params.weights) if id(weight.parameter) in ids}
+        unit: {at for at, weight in enumerate(unit.weights) if id(weight.parameter) in ids}
         for unit in units
-        if not unit.params.are_dtensors
+        if not unit.has_dtensors
     }
 
 
@@ -178,7 +174,7 @@ def _data_parallel_of_mixed_gradients(params: list[Any]) -> DataParallel | None:
     if first is None or len(set(meshes)) < 2 or first._op_dispatcher._allow_implicit_replication:
         return None
     weight = weight_of(first)
-    return None if weight is None else weight.unit.params.data_parallel()[0]
+    return None if weight is None else weight.unit.data_parallel()[0]
 
 
 def _meet_the_first_time(data_parallel: DataParallel, units: list[Unit]) -> None:
@@ -305,8 +301,8 @@ def _local_gradients_of(model: nn.Module) -> Iterator[LocalGradient]:
     seen: set[int] = set()
     for unit, infos in UNITS.owners(model):
         owned.update((id(info.module), info.name) for info in infos)
-        seen.update(map(id, unit.params.sharded()))
-        yield from unit.gradients.local_shards(sorted({info.position for info in infos}))
+        seen.update(map(id, unit.sharded_params()))
+        yield from unit.local_gradients(sorted({info.position for info in infos}))
     for module in walk(model):
         for name, param in module._parameters.items():
             if param is not None and (id(module), name) not in owned and id(param) not in seen:

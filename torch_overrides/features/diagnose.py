@@ -11,11 +11,11 @@ from torch.optim import Optimizer
 from ..core.originals import gradient_hook_tables, original_at, original_of
 from ..core.registry import UNITS, unwrapped_path
 from ..core.tensors import is_dtensor, parameters_of
-from ..core.unit.weights import ShardedWeight, weight_of
-from ..patching.category import MistakeWarning
-from .make_root.root import roots_in
-from .make_root.survey import managed_elsewhere, tensors_of
+from ..core.units import ShardedWeight, weight_of
+from ..patching.settings import MistakeWarning
+from .make_root import roots_in
 from .requirements import require_for
+from .survey import managed_elsewhere, tensors_of
 
 
 def diagnose(model: nn.Module, optimizer: Optimizer | None = None) -> list[str]:
@@ -49,8 +49,8 @@ class _Weights:
         """The trainable parameters that their module's unit, if any, does not own."""
         owned = set()
         for unit, infos in UNITS.owners(model):
-            for info in filter(unit.params.still_owns, infos):
-                name, weight = self.name(info.module, info.name), unit.params.weights[info.position]
+            for info in filter(unit.still_owns, infos):
+                name, weight = self.name(info.module, info.name), unit.weights[info.position]
                 owned.add(name)
                 if weight.parameter.requires_grad:
                     self.modules[name], self.sharded[name] = info.module, weight
@@ -85,7 +85,7 @@ def _outside_the_units(weights: _Weights) -> Iterator[str]:
     # to_empty() has replaced the ignored parameters of a model that was built on meta.
     replaced = {tensor.shape for tensor in tensors if tensor.is_meta}
     # Not UNITS.around: the registry has no link yet from a module that was added after sharding.
-    units = [unit for unit in UNITS.within(outermost) if not unit.nesting.is_stand_in]
+    units = [unit for unit in UNITS.within(outermost) if not unit.is_stand_in]
     enclosed = {id(each) for unit in units for top in unit.modules for each in UNITS.plain(top)}
     added: list[str] = []
     outside: list[str] = []
@@ -135,7 +135,7 @@ def _gradient_hooks(weights: _Weights) -> Iterator[str]:
     hooked = []
     for name, weight in weights.sharded.items():
         tables = list(weight.hooks_from_before_sharding)
-        if weight.unit.params.are_dtensors:  # FSDP2 does call a shard's post-accumulate hooks
+        if weight.unit.has_dtensors:  # FSDP2 does call a shard's post-accumulate hooks
             tables.append(weight.parameter._backward_hooks or {})
         elif weight.shard is not None:
             tables += gradient_hook_tables(weight.shard)

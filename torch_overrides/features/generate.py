@@ -15,13 +15,13 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from ..core.calling import Body
 from ..core.casting import casting_where_refused
 from ..core.interception import intercept, interceptors_of
 from ..core.passes import WATCHERS, Watcher, is_between_passes
 from ..core.registry import UNITS, defines, owns_weights_of
 from ..core.tensors import copy_views_of
-from ..core.unit import Unit
-from ..core.unit.calls import Body
+from ..core.units import Unit
 from ..patching.activation import ACTIVATION
 from ..patching.patcher import Patcher, temporarily
 from .calls import (
@@ -54,7 +54,7 @@ def _intercept_generate(unit: Unit) -> None:
 
 def _run_generate(module: nn.Module, body: Body, tensors: list[Any]) -> Any:
     unit = UNITS.around(module)
-    if unit is None or unit.full_params.are_summoned_as_plain or not owns_weights_of(unit, module):
+    if unit is None or unit.is_summoned_as_plain or not owns_weights_of(unit, module):
         return body(tensors)
     if unit.calls.scope is not None or not is_between_passes(unit):
         return body(tensors)
@@ -86,7 +86,7 @@ class _Generation(Watcher):
                 self.pause([unit])
             if not (self._has_met or self._read):
                 return output
-            return copy_views_of(output, [*unit.params.on_modules(), *self._read.values()])
+            return copy_views_of(output, [*unit.params_on_modules(), *self._read.values()])
 
     def meet_once(self, process_groups: list[dist.ProcessGroup]) -> None:
         """Call before an all-gather that stock torch would not issue."""
@@ -103,14 +103,14 @@ class _Generation(Watcher):
     def resume(self, units: Sequence[Unit]) -> None:
         """Have each module of the unit unshard a weight when that is read as an attribute."""
         unit = self._unit
-        if unit not in units or unit.unsharded.user_asked_for_them:
+        if unit not in units or unit.is_unsharded_by_user:
             return
         with torch.enable_grad():  # generate() may turn gradients on or off at any time
             if unit.calls.can_run_as_on_stock():
                 return
         self._until_paused.close()
         names: dict[int, tuple[nn.Module, set[str]]] = {}
-        for info in filter(unit.params.still_owns, unit.params.infos()):
+        for info in filter(unit.still_owns, unit.param_infos()):
             names.setdefault(id(info.module), (info.module, set()))[1].add(info.name)
         for module, owned in names.values():
             self._until_paused.callback(

@@ -9,11 +9,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..core.meeting import meet
-from ..core.ranks import data_parallel_around, meeting_key_around, raise_together
+from ..core.meeting import data_parallel_around, meet, meeting_key_around, raise_together
 from ..core.registry import UNITS
 from ..core.tensors import is_dtensor, is_sharded_tensor
-from ..core.unit.params import DataParallel
+from ..core.units import DataParallel
 from .requirements import require_for
 
 
@@ -82,7 +81,7 @@ def _describe(model: nn.Module) -> str:
 def _saving_on_every_rank(part: nn.Module, full_on_each: bool) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for unit in (*UNITS.within(part), *UNITS.ancestors(part)):
-            stack.enter_context(unit.full_params.saving_on_every_rank(full_on_each))
+            stack.enter_context(unit.saving_on_every_rank(full_on_each))
         yield
 
 

@@ -18,7 +18,7 @@ def require_for(model: nn.Module, caller: str, fsdp1: str, fsdp2: str) -> None:
     if not isinstance(model, nn.Module):
         return
     units = [*UNITS.within(model), *UNITS.ancestors(model)]
-    needed = {fsdp2 if unit.params.are_dtensors else fsdp1 for unit in units}
+    needed = {fsdp2 if unit.has_dtensors else fsdp1 for unit in units}
     # Tell the API by class, since the registry has no units that were made with the overrides off.
     unknown = [module for module in UNITS.plain(model) if module not in UNITS]
     classes = {base.__name__ for module in unknown for base in type(module).__mro__}

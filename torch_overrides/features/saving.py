@@ -10,11 +10,10 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
-from ..core.meeting import CalledOff
-from ..core.ranks import meeting_key_around
+from ..core.meeting import CalledOff, meeting_key_around
 from ..core.registry import UNITS, walk
 from ..core.tensors import is_dtensor
-from .summon.context import full_on_the_cpu
+from .summon import full_on_the_cpu
 
 _solo_saves_seen: collections.Counter[str] = collections.Counter()
 """By store key, how many saves without an all-gather this rank knows of. The writer counts its own
@@ -83,7 +82,7 @@ def state_gathered_by_hooks(model: nn.Module) -> dict[str, Any] | None:
     On FSDP2, users get full weights with a state-dict hook that calls ``full_tensor()``.
     """
     has_hooks = any(module._state_dict_hooks for module in walk(model))
-    if not has_hooks or not all(unit.params.are_dtensors for unit, _ in UNITS.owners(model)):
+    if not has_hooks or not all(unit.has_dtensors for unit, _ in UNITS.owners(model)):
         return None
     state = model.state_dict()
     return None if any(map(is_dtensor, state.values())) else state

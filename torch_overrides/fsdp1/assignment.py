@@ -11,8 +11,9 @@ from torch.distributed.fsdp._common_utils import HandleTrainingState
 from torch.distributed.fsdp._flat_param import FlatParamHandle
 
 from ..core.tensors import get_data, is_dtensor, set_data, shares_memory
-from ..core.unit.weights import weight_of
+from ..core.units import weight_of
 from ..patching.patcher import Function, Patcher
+from .unit import Fsdp1Unit
 
 
 def install(patcher: Patcher) -> None:
@@ -64,12 +65,12 @@ def _spare_the_backups(original: Function) -> Function:
 
 
 @contextlib.contextmanager
-def keeping_assignments(unit: Any) -> Iterator[None]:
+def keeping_assignments(unit: Fsdp1Unit) -> Iterator[None]:
     """Within a summon, write each ``p.data = new`` into the view that torch will write back.
 
     A weight that is cast or moved in a summon is usually meant for export only, so it is skipped.
     """
-    params = [getattr(info.module, info.name, None) for info in unit.params.infos()]
+    params = [getattr(info.module, info.name, None) for info in unit.param_infos()]
     views = [
         (param, get_data(param))
         for param in params

@@ -10,18 +10,19 @@ from typing import Any
 import torch
 from torch import nn
 from torch.autograd import Variable
+from torch.autograd.graph import Node
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import _runtime_utils
-from torch.distributed.fsdp._common_utils import HandleTrainingState
+from torch.distributed.fsdp._common_utils import HandleTrainingState, TrainingState
 from torch.distributed.fsdp._flat_param import FlatParamHandle
 
 from ..core.passes import pause_watching
 from ..core.tensors import in_autograd_grad
-from ..core.unit.tree import Tree
+from ..core.tree import Tree
 from ..patching.activation import ACTIVATION
 from ..patching.patcher import Function, Patcher, require
 from .finalisation import finalise
-from .handles import HOOK_STATE, handles_of
+from .handles import HOOK_STATE, handles_of, reshards_after_forward
 from .root import adopting_inner_units
 from .unit import UNIT, Fsdp1Unit, unit_of
 
@@ -68,7 +69,7 @@ def _note_leaf_inputs(original: Function) -> Function:
         tensors: Sequence[torch.Tensor], hook: functools.partial[None], *args: Any, **kwargs: Any
     ) -> Any:
         if (unit := unit_of(hook.args[0])) is not None:
-            unit.backward.has_hook_on_a_leaf = any(tensor.is_leaf for tensor in tensors)
+            unit.has_hook_on_a_leaf = any(tensor.is_leaf for tensor in tensors)
         return original(tensors, hook, *args, **kwargs)
 
     return register_multi_grad_hook
@@ -80,10 +81,11 @@ def _share_one_tree(original: Function) -> Function:
     def _share_state_and_init_handle_attrs(root_state: FSDP, root_module: nn.Module) -> None:
         units = list(filter(None, map(unit_of, root_state._all_fsdp_states)))
         top = unit_of(root_state)
-        adopts = top is not None and ACTIVATION.is_active("fsdp1_root")
-        with adopting_inner_units(top, units) if adopts else contextlib.nullcontext():
+        with contextlib.ExitStack() as stack:
+            if top is not None and ACTIVATION.is_active("fsdp1_root"):
+                stack.enter_context(adopting_inner_units(top, units))
             for unit in units:
-                unit.backward.recover()  # only its former tree knows of a backward that failed
+                unit.recover()  # only its former tree knows of a backward that failed
             original(root_state, root_module)
             Tree.adopting(units)
 
@@ -108,12 +110,12 @@ def _join_the_backward(original: Function) -> Function:
             if not handle._ran_pre_backward_hook:  # type: ignore[attr-defined]
                 handle._needs_pre_backward_unshard = True  # a later forward may have cleared it
                 if HOOK_STATE not in handle.flat_param.__dict__:
-                    unit.backward.reopen()
+                    _reopen(unit)
             elif (
                 handle._training_state is HandleTrainingState.BACKWARD_POST
                 and unit in unit.tree.run_by_several_entries
             ):
-                unit.backward.reopen()
+                _reopen(unit)
             _remove_hook_that_would_raise(unit, handle)
         return original(state, module, handle, grad, *args)
 
@@ -123,8 +125,8 @@ def _join_the_backward(original: Function) -> Function:
 def _remove_hook_that_would_raise(unit: Fsdp1Unit, handle: FlatParamHandle) -> None:
     """In ``torch.autograd.grad``, remove a frozen unit's hook if it is on a leaf."""
     is_frozen = not handle.flat_param.requires_grad
-    if is_frozen and unit.backward.has_hook_on_a_leaf and in_autograd_grad():
-        unit.backward.remove_post_backward_hook()
+    if is_frozen and unit.has_hook_on_a_leaf and in_autograd_grad():
+        unit.remove_post_backward_hook()
 
 
 def _join(entry: Fsdp1Unit) -> None:
@@ -133,8 +135,8 @@ def _join(entry: Fsdp1Unit) -> None:
     creates_graph = torch.is_grad_enabled()
     if tree.running_pass is not None and (creates_graph or in_autograd_grad()):
         # A gradient inside a forward: the outer backward still needs the weights.
-        if not entry.forward.is_running():
-            finish = functools.partial(entry.backward.return_to_forward, creates_graph)
+        if not entry.is_in_forward():
+            finish = functools.partial(_return_to_forward, entry, creates_graph)
             Variable._execution_engine.queue_callback(finish)
         return
     if not tree.in_backward:
@@ -151,7 +153,7 @@ def expect_backward_inside_forward(entry: Fsdp1Unit) -> None:
 
     Lightning's manual optimisation runs one, and stock torch finds the entry unit unprepared.
     """
-    node = entry.backward.node_with_post_backward_hook()
+    node = _node_with_post_backward_hook(entry)
     if node is not None and entry.tree.running_pass is not None:
         hook = node.register_prehook(functools.partial(_leave_the_forward, entry))
         entry.tree.running_pass.cleanup.callback(hook.remove)
@@ -160,9 +162,45 @@ def expect_backward_inside_forward(entry: Fsdp1Unit) -> None:
 def _leave_the_forward(entry: Fsdp1Unit, _gradients: object) -> None:
     """End the entry's forward where it stands, just before its first gradient arrives."""
     fsdp, tree = entry.fsdp, entry.tree
-    if tree.running_pass is None or not entry.forward.is_running():
+    if tree.running_pass is None or not entry.is_in_forward():
         return
     tree.running_pass = None  # so that each unit that it calls from now on is an entry unit
     entry.make_idle(free=False)
     fsdp._handle._ran_pre_backward_hook = False
     _runtime_utils._pre_backward_hook(fsdp, fsdp, fsdp._handle, None)
+
+
+@torch.enable_grad()
+def _reopen(unit: Fsdp1Unit) -> None:
+    """Set up the unit's backward again, after the backward of another forward has ended it."""
+    fsdp, handle = unit.fsdp, unit.fsdp._handle
+    # Unshard as a forward does, which rebuilds the parameter views that were dropped.
+    handle._training_state = HandleTrainingState.FORWARD
+    unit.cancel_backward()
+    _runtime_utils._unshard(fsdp, handle, fsdp._unshard_stream, fsdp._pre_unshard_stream)
+    _runtime_utils._register_post_backward_hook(fsdp, handle)
+    handle._needs_pre_backward_unshard = handle._prefetched = True
+    handle._ran_pre_backward_hook = False
+    fsdp.training_state = TrainingState.IDLE
+
+
+def _return_to_forward(unit: Fsdp1Unit, backward_follows: bool) -> None:
+    """Make the unit idle after a ``torch.autograd.grad`` inside another unit's forward."""
+    for handle in handles_of([unit]):
+        # If a backward follows, stock torch leaves the unit unsharded for it too.
+        unit.make_idle(free=not backward_follows and reshards_after_forward(handle))
+        handle._ran_pre_backward_hook = False  # type: ignore[attr-defined]
+        handle._needs_pre_backward_unshard = True
+        if "_saved_grad_shard" in handle.flat_param.__dict__ and handle.flat_param.grad is None:
+            handle.flat_param.grad = handle.flat_param.__dict__.pop("_saved_grad_shard")
+    finished = unit.fsdp._exec_order_data.handles_post_forward_order
+    if prefetched := [handle for handle in finished if handle._prefetched]:
+        for other in unit.tree.units or ():
+            if other.fsdp._handle in prefetched and other.is_idle():
+                other.make_idle(free=reshards_after_forward(other.fsdp._handle))
+
+
+def _node_with_post_backward_hook(unit: Fsdp1Unit) -> Node | None:
+    """Return the AccumulateGrad that has the hook. A frozen unit's hook is on its inputs."""
+    hook_state = unit.fsdp._handle.flat_param.__dict__.get(HOOK_STATE, ())
+    return hook_state[0] if len(hook_state) == 2 else None

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import torch
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp._common_utils import clean_tensor_name
 
-if TYPE_CHECKING:
-    from .unit import Fsdp1Unit
+from .unit import Fsdp1Unit
 
 
 def original_dtypes(part: nn.Module, owner: FSDP) -> dict[str, torch.dtype]:

@@ -48,8 +48,12 @@ def _accept_a_part(original: Function) -> Function:
     def _verify_state_dict(
         model_state_dict: object, optim_state_dict: object, info: dcp_state_dict._StateDictInfo
     ) -> None:
-        nested = [fsdp for fsdp in info.fsdp_modules[:1] if unit_of(fsdp) and not fsdp._is_root]
-        with unit_of(nested[0]).nesting.acting_as_root() if nested else contextlib.nullcontext():
+        first = unit_of(info.fsdp_modules[0]) if info.fsdp_modules else None
+        with (
+            first.acting_as_root()
+            if first and not first.fsdp._is_root
+            else contextlib.nullcontext()
+        ):
             original(model_state_dict, optim_state_dict, info)
 
     return _verify_state_dict

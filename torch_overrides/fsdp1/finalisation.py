@@ -10,7 +10,7 @@ from torch.distributed.fsdp._common_utils import HandleTrainingState, TrainingSt
 from torch.distributed.fsdp._flat_param import FlatParameter, FlatParamHandle
 
 from ..core.passes import resume_watching
-from ..core.unit.tree import Tree
+from ..core.tree import Tree
 from .unit import Fsdp1Unit
 
 _PRE, _POST = HandleTrainingState.BACKWARD_PRE, HandleTrainingState.BACKWARD_POST
@@ -30,7 +30,7 @@ def finalise(tree: Tree[Fsdp1Unit], is_autograd_grad: bool, creates_graph: bool)
     if creates_graph:  # a backward through that graph leads into the units, past their outputs
         for unit in reached:
             if unit.fsdp._handle is not None:
-                unit.backward.join_on_gradient()
+                unit.join_on_gradient()
     resume_watching(reached)
 
 
@@ -68,13 +68,13 @@ def _reduce_and_note_gradients(
     # In the order of a usual backward. A rank that has repeated a forward alone reduces some units
     # here that the other ranks have reduced from their hooks.
     for unit in sorted(reached, key=_place_in_forward)[::-1]:
-        if unit.forward.entry_dtypes:
-            unit.forward.entry_dtypes_after_backward |= unit.forward.entry_dtypes
-            unit.forward.entry_dtypes.clear()
+        if unit.entry_dtypes:
+            unit.entry_dtypes_after_backward |= unit.entry_dtypes
+            unit.entry_dtypes.clear()
         if (handle := unit.fsdp._handle) is None:
             continue
         if not is_autograd_grad:
-            unit.backward.may_be_alone = False
+            unit.backward_may_be_alone = False
         handle._needs_pre_forward_unshard = False  # set by a root that was recomputed
         # Casting or moving a parameter replaces its AccumulateGrad, and only the first has a hook.
         may_lack_hook = handle._uses_param_mixed_precision or handle._offload_params
@@ -102,7 +102,7 @@ def _run_torchs_final_callback(acting_root: Fsdp1Unit, reached: list[Fsdp1Unit])
         if (handle := unit.fsdp._handle) and not handle.uses_sharded_strategy
         if handle._prefetched or handle._training_state is _PRE
     ]
-    with acting_root.nesting.acting_as_root(reached):
+    with acting_root.acting_as_root(reached):
         _runtime_utils._post_backward_final_callback(acting_root.fsdp, acting_root.fsdp)
     for unit in with_views:
         unit.make_idle(free=False)

@@ -10,13 +10,13 @@ from torch.distributed.fsdp import _runtime_utils
 from torch.distributed.fsdp._common_utils import HandleTrainingState, TrainingState
 from torch.distributed.fsdp._flat_param import FlatParamHandle
 
-from ..core.backward import hook_hidden_outputs, next_node_number
 from ..core.casting import casting_where_refused
+from ..core.outputs import hook_hidden_outputs, next_node_number
 from ..core.passes import ForwardPass
 from ..core.registry import UNITS
 from ..core.streams import order_streams
 from ..core.tensors import in_backward, passing_on_writes, tensors_in
-from ..core.unit.weights import weight_of
+from ..core.units import weight_of
 from ..patching.patcher import Function, Patcher, require, temporarily
 from . import backward
 from .handles import handles_of, needs_unshard, reshards_after_forward
@@ -83,32 +83,32 @@ def _run(original: Function, unit: Fsdp1Unit, args: Any, kwargs: Any) -> Any:
 def _enter(original: Function, unit: Fsdp1Unit, args: Any, kwargs: Any) -> Any:
     """Run a forward whose entry unit is ``unit``."""
     fsdp = unit.fsdp
-    unit.backward.recover()
+    unit.recover()
     _runtime_utils._lazy_init(fsdp, fsdp)
-    unit.nesting.update_torchs_lists()
+    unit.update_torchs_lists()
     tree, units = unit.tree, unit.subtree()
     if tree.failed_backward is not None:
         tree.warn_of_failed_backward()
-    if not unit.calls.runs_inner_module:
+    if not unit.runs_inner_module:
         for inner in units:
-            inner.backward.may_be_alone = False  # stock torch would reduce in this backward too
-    if not unit.forward.has_been_entry and not unit.calls.runs_inner_module:
-        unit.forward.has_been_entry = True
-        if unit.nesting.has_always_been_root:
+            inner.backward_may_be_alone = False  # stock torch would reduce in this backward too
+    if not unit.has_been_entry and not unit.runs_inner_module:
+        unit.has_been_entry = True
+        if unit.has_always_been_root:
             _restart_forward_order(fsdp._exec_order_data)
     for inner in units:
-        if inner.forward.entry_dtypes_after_backward:
-            inner.forward.entry_dtypes_after_backward.clear()
+        if inner.entry_dtypes_after_backward:
+            inner.entry_dtypes_after_backward.clear()
     if fsdp._use_full_prec_in_eval:
         fsdp._needs_buffer_dtype_restore_check = True  # another entry may have upcast the buffers
     # A real root that runs twice is left to torch, which all-gathers each unit once for both.
     if torch.is_grad_enabled() and (
-        unit.nesting.is_stand_in
-        or unit.calls.runs_inner_module
-        or any(not entry.nesting.has_always_been_root for entry in (unit, *tree.awaiting_backward))
+        unit.is_stand_in
+        or unit.runs_inner_module
+        or any(not entry.has_always_been_root for entry in (unit, *tree.awaiting_backward))
     ):
         tree.run_by_several_entries.update(
-            inner for inner in units if inner.backward.has_post_backward_hook()
+            inner for inner in units if inner.has_post_backward_hook()
         )
     _prefetch_earlier_entries_alike(unit)
     forward, backward_follows = ForwardPass(unit), torch.is_grad_enabled()
@@ -118,10 +118,10 @@ def _enter(original: Function, unit: Fsdp1Unit, args: Any, kwargs: Any) -> Any:
         given = args, kwargs
         if not fsdp._is_root:
             # On stock torch a part casts its inputs only while it is a root, until it is adopted.
-            casts = not unit.nesting.is_adopted
+            casts = not unit.is_adopted
             if casts:
-                unit.forward.note_entry_dtypes((args, kwargs))
-            args, kwargs = unit.forward.prepare_as_root(args, kwargs, casts)
+                _note_entry_dtypes(unit, (args, kwargs))
+            args, kwargs = unit.prepare_as_root(args, kwargs, casts)
             if not casts:
                 forward.cleanup.enter_context(casting_where_refused(unit, fsdp, (args, kwargs)))
         with passing_on_writes(given, (args, kwargs)):
@@ -148,17 +148,17 @@ def _prefetch_earlier_entries_alike(entry: Fsdp1Unit) -> None:
     for earlier in entry.tree.awaiting_backward:
         if earlier is not entry:
             for unit in earlier.subtree():
-                if unit.backward.has_post_backward_hook():
+                if unit.has_post_backward_hook():
                     unit.fsdp._handle._needs_pre_backward_unshard = True
 
 
 def _recompute(original: Function, unit: Fsdp1Unit, args: Any, kwargs: Any) -> Any:
     """Repeat a checkpointed forward, casting its inputs only if the first run did."""
     _runtime_utils._lazy_init(unit.fsdp, unit.fsdp)
-    dtypes = unit.forward.entry_dtypes | unit.forward.entry_dtypes_after_backward
+    dtypes = unit.entry_dtypes | unit.entry_dtypes_after_backward
     if dtypes and tuple(tensor.dtype for tensor in tensors_in((args, kwargs))) in dtypes:
         # Act as a root over no units, whose gradients and prefetches belong to this backward.
-        args, kwargs = unit.forward.prepare_as_root(args, kwargs, casts=True, over=[])
+        args, kwargs = unit.prepare_as_root(args, kwargs, casts=True, over=[])
     forward = ForwardPass(unit, is_recomputed=True)
     if unit.tree.has_cast_where_refused:
         forward.cleanup.enter_context(casting_where_refused(unit, unit.fsdp, (args, kwargs)))
@@ -174,7 +174,7 @@ def _recompute(original: Function, unit: Fsdp1Unit, args: Any, kwargs: Any) -> A
     finally:
         # Checkpointing stops the forward early. If no hook has had the unit join the backward, as
         # for an inner call, nothing else would make it idle.
-        if unit not in unit.tree.in_backward and unit.forward.is_running():
+        if unit not in unit.tree.in_backward and unit.is_in_forward():
             unit.make_idle(free=False)
         forward.end(backward_follows=False)
 
@@ -186,20 +186,22 @@ def _keep_outermost_unit_unsharded(original: Function) -> Function:
     """
 
     def _post_forward_reshard(state: FSDP, handle: FlatParamHandle | None) -> None:
-        unit: Any = state.__dict__.get(UNIT)
-        forward = unit and unit.tree.running_pass
-        stays_unsharded = state._is_root
-        if forward is not None and not unit.nesting.has_always_been_root:
+        unit: Fsdp1Unit | None = state.__dict__.get(UNIT)
+        if unit is None:
+            original(state, handle)
+            return
+        forward, stays_unsharded = unit.tree.running_pass, state._is_root
+        if forward is not None and not unit.has_always_been_root:
             stays_unsharded = (
-                forward.entry is unit and not forward.is_recomputed and not unit.nesting.is_adopted
+                forward.entry is unit and not forward.is_recomputed and not unit.is_adopted
             )
-        if unit is not None and unit.forward.stays_unsharded and not in_backward():
+        if unit.stays_unsharded and not in_backward():
             stays_unsharded = True
-        if unit is not None and unit.forward.interrupted:
-            if unit.forward.interrupted == "forward" and unit.calls.inner_call is not None:
+        if unit.interrupted:
+            if unit.interrupted == "forward" and unit.inner_call is not None:
                 stays_unsharded = True  # one rank may be looking for the cause alone
             else:
-                unit.forward.interrupted = None
+                unit.interrupted = None
         if stays_unsharded == state._is_root:
             original(state, handle)
         else:
@@ -223,7 +225,7 @@ def _note_the_start(original: Function) -> Function:
         inputs = original(state, handle, *args)
         if (unit := state.__dict__.get(UNIT)) is None:
             return inputs
-        unit.backward.first_node, forward = next_node_number(), unit.tree.running_pass
+        unit.first_node, forward = next_node_number(), unit.tree.running_pass
         if forward is not None and forward.entry is unit and handle and not forward.is_recomputed:
             backward.expect_backward_inside_forward(unit)
         return inputs
@@ -245,7 +247,7 @@ def _drop_unused_prefetches(units: list[Fsdp1Unit], free: bool) -> None:
             handle._needs_pre_forward_unshard = False
             if handle._prefetched and handle._training_state is HandleTrainingState.IDLE:
                 compute = unit.fsdp._device_handle.current_stream()
-                order_streams(first=unit.forward.unshard_streams(), then=[compute])
+                order_streams(first=unit.unshard_streams(), then=[compute])
                 unit.make_idle(free=free and reshards_after_forward(handle))
 
 
@@ -258,7 +260,7 @@ def _finish_interrupted(units: list[Fsdp1Unit], may_be_repeated_alone: bool) -> 
         reshard = (
             _reshard_but_keep if may_be_repeated_alone else _runtime_utils._post_forward_reshard
         )
-        has_weights, finished = not needs_unshard(handle), unit.forward.count_finished()
+        has_weights, finished = not needs_unshard(handle), unit.count_finished_forwards()
         output = torch.empty(0, requires_grad=True)
         _runtime_utils._post_forward(
             fsdp, handle, reshard if has_weights else None, fsdp, None, output
@@ -268,8 +270,8 @@ def _finish_interrupted(units: list[Fsdp1Unit], may_be_repeated_alone: bool) -> 
         if may_be_repeated_alone and handle and reshards_after_forward(handle):
             # Backward prefetching follows the order of finished forwards, which must be the same
             # after the repeat as on the other ranks.
-            unit.forward.forget_finished(finished)
-            unit.forward.interrupted = "forward" if unit.calls.inner_call is None else "inner call"
+            unit.forget_finished_forwards(finished)
+            unit.interrupted = "forward" if unit.inner_call is None else "inner call"
 
 
 def _describe_a_tie(units: list[Fsdp1Unit]) -> str | None:
@@ -278,7 +280,7 @@ def _describe_a_tie(units: list[Fsdp1Unit]) -> str | None:
         for module in UNITS.plain(unit.fsdp):
             for name, param in module._parameters.items():
                 weight = None if param is None else weight_of(param)
-                if weight and weight.unit is not unit and weight.unit.params.are_flat():
+                if weight and weight.unit is not unit and weight.unit.has_flat_shards():
                     return (
                         f"{UNITS.path(module)}.{name} is only a shard, since it is tied to a "
                         f"weight of the unit {weight.unit.path}. Leave both modules out of the "
@@ -291,3 +293,11 @@ def _reshard_but_keep(state: FSDP, handle: FlatParamHandle | None) -> None:
     """Leave the parameters as a finished forward does, without freeing the unsharded memory."""
     if handle:
         _runtime_utils._reshard(state, handle, False)
+
+
+def _note_entry_dtypes(unit: Fsdp1Unit, inputs: object) -> None:
+    """Have a recomputation of this direct call cast its inputs."""
+    tensors = tensors_in(inputs)
+    # Reentrant checkpointing runs its first forward with gradients off.
+    if torch.is_grad_enabled() or any(tensor.requires_grad for tensor in tensors):
+        unit.entry_dtypes.add(tuple(tensor.dtype for tensor in tensors))

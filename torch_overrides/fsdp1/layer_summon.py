@@ -13,6 +13,7 @@ from ..core.passes import refresh
 from ..core.registry import UNITS
 from ..core.tracing import recorded
 from ..patching.patcher import Function, Patcher
+from .full_params import meet_to_summon, summoned
 from .part_state import recover_owners_outside
 from .unit import units_in
 
@@ -36,11 +37,9 @@ def _summon_the_owners(original: Function) -> Function:
         with contextlib.ExitStack() as stack:
             for owner, infos in recover_owners_outside(module):
                 if recurse or any(info.module is module for info in infos):
-                    owner.full_params.meet_to_summon(
-                        f"summon_full_params({UNITS.path(module)})", "calls"
-                    )
+                    meet_to_summon(owner, f"summon_full_params({UNITS.path(module)})", "calls")
                     stack.enter_context(recorded("all_gather_for_a_part", owner.path))
-                    stack.enter_context(owner.full_params.summoned(*args, **kwargs))
+                    stack.enter_context(summoned(owner, *args, **kwargs))
             stack.enter_context(original(module, recurse, *args, **kwargs))
             yield
 

@@ -22,10 +22,10 @@ from ..core.passes import refresh
 from ..core.registry import UNITS
 from ..core.tensors import full_tensor, is_dtensor, is_sharded_tensor, shares_memory
 from ..core.tracing import recorded
-from ..core.unit.full_params import SavedValue
-from ..core.unit.params import ParamInfo
+from ..core.units import ParamInfo, SavedValue
 from ..patching.patcher import Function, Patcher, require
 from .buffer_dtypes import inherit_original_dtypes, original_dtypes
+from .full_params import meet_to_summon, summoned
 from .handles import handles_of
 from .unit import Fsdp1Unit, units_in
 
@@ -128,7 +128,7 @@ def outer_weights_unsharded(part: nn.Module, writeback: bool, warn: bool = True)
         with contextlib.ExitStack() as stack:
             for owner, _ in owned:
                 stack.enter_context(recorded("all_gather_for_a_part", owner.path))
-                stack.enter_context(owner.full_params.summoned(writeback))
+                stack.enter_context(summoned(owner, writeback))
             yield owned
     except BaseException:
         # Torch unshards in one state-dict hook and reshards in another, which an error skips.
@@ -155,21 +155,19 @@ def recover_owners_outside(part: nn.Module) -> Owned:
         if isinstance(owner, Fsdp1Unit)
     ]
     for owner, _ in owned:
-        owner.backward.recover()
+        owner.recover()
     return [(owner, infos) for owner, infos in owned if _is_idle(owner.fsdp._handle)]
 
 
 def _meet_to_summon_owners(part: nn.Module, warn: bool) -> Owned:
     """Return the owners that can be unsharded without turning a local call into a collective."""
     owned = recover_owners_outside(part)
-    if not owned or owned[0][0].full_params.are_saved_on_every_rank:
+    if not owned or owned[0][0].is_saved_on_every_rank:
         return owned
     inner_handles = handles_of(units_in(part))
     if any(handle.uses_sharded_strategy and _is_idle(handle) for handle in inner_handles):
         for owner, _ in owned:
-            owner.full_params.meet_to_summon(
-                f"Saving or loading {UNITS.path(part)}", "fsdp1_part_state"
-            )
+            meet_to_summon(owner, f"Saving or loading {UNITS.path(part)}", "fsdp1_part_state")
         return owned
     for owner, infos in owned:
         if warn and owner.fsdp._handle.uses_sharded_strategy:
@@ -197,20 +195,17 @@ def _announce_saved_values(
     state: dict[str, Any], prefix: str, part: nn.Module, outer: list[Fsdp1Unit]
 ) -> None:
     """Pass each saved value that is a clone to the ``on_state_dict`` callback of its unit."""
-    units = [unit for unit in (*units_in(part), *outer) if unit.full_params.on_state_dict]
+    units = [unit for unit in (*units_in(part), *outer) if unit.on_state_dict]
     buffers = part.named_buffers() if units else ()
     buffer_keys = {id(buffer): prefix + clean_tensor_name(name) for name, buffer in buffers}
     for unit in units:
         fsdp: FSDP = unit.fsdp
-        if (
-            unit.full_params.are_summoned_as_plain
-            or fsdp._state_dict_type is StateDictType.LOCAL_STATE_DICT
-        ):
+        if unit.is_summoned_as_plain or fsdp._state_dict_type is StateDictType.LOCAL_STATE_DICT:
             continue  # those values are the model's own tensors
         top: nn.Module = part if unit in outer else fsdp
         sources: dict[str, Any] = {
-            prefix + key: unit.params.weights[info.position]
-            for key, info in _by_key(part, unit.params.infos()).items()
+            prefix + key: unit.weights[info.position]
+            for key, info in _by_key(part, unit.param_infos()).items()
         }
         for buffer in (buffer for module in UNITS.plain(top) for buffer in module.buffers(False)):
             key = buffer_keys.get(id(buffer), "")
@@ -227,7 +222,7 @@ def _announce_saved_values(
                 if is_full and first is not value:  # a tied weight's keys share their memory
                     state[key] = first
                     continue
-                unit.full_params.on_state_dict(SavedValue(key, value, source, is_full))  # type: ignore[misc]
+                unit.on_state_dict(SavedValue(key, value, source, is_full))  # type: ignore[misc]
 
 
 def _warn_of_shards(part: nn.Module, infos: list[ParamInfo]) -> None:

@@ -64,10 +64,10 @@ def _initialise_by_structure(original: Function) -> Function:
         if state._is_root is not None and "_unshard_stream" in state.__dict__:
             # Within a pass, the entry unit has checked the whole subtree.
             if unit.tree.running_pass is None and not (unit.tree.in_backward and in_backward()):
-                unit.backward.recover()
+                unit.recover()
                 _catch_up(unit)
             return None
-        unit.nesting.set_is_root(is_initialised=False)
+        unit.set_is_root(is_initialised=False)
         if state._exec_order_data.process_group is not None:
             _renew_exec_order(state)
         try:
@@ -90,7 +90,7 @@ def adopting_inner_units(top: Fsdp1Unit, units: list[Fsdp1Unit]) -> Iterator[Non
     try:
         refuse_to_adopt_kept(units)
     except RuntimeError:
-        top.nesting.set_is_root(is_initialised=False)
+        top.set_is_root(is_initialised=False)
         raise
     # The execution order's init() appends to its handles, so a second call needs a new one.
     if len(fsdp._exec_order_data.all_handles) != len(handles):
@@ -99,15 +99,15 @@ def adopting_inner_units(top: Fsdp1Unit, units: list[Fsdp1Unit]) -> Iterator[Non
     forget_order(handles)
     for unit in units[1:]:
         with recording_adoption(unit, was_initialised=unit.fsdp._is_root is not None):
-            unit.nesting.mark_initialised(is_nested=True, is_adopted=True)
+            unit.mark_initialised(is_nested=True, is_adopted=True)
     try:
         yield
     except BaseException:
         _mark_uninitialised(top)
         raise
-    top.nesting.mark_initialised(is_nested=_is_nested(top), is_adopted=False)
+    top.mark_initialised(is_nested=_is_nested(top), is_adopted=False)
     for unit in units:
-        unit.nesting.checked_at = UNITS.epoch
+        unit.checked_at = UNITS.epoch
         unit.forget_subtree()
 
 
@@ -137,14 +137,14 @@ def _summon_parts_too(original: Function) -> Function:
 
 
 def _is_nested(unit: Fsdp1Unit) -> bool:
-    return any(outer.nesting.takes_in(unit) for outer in unit.ancestors())
+    return any(outer.takes_in(unit) for outer in unit.ancestors())
 
 
 def _set_nested(unit: Fsdp1Unit, nested: bool) -> None:
     # Only on a change, because some libraries write _is_root by hand and expect it to stay.
-    if unit.nesting.is_nested != nested:
-        unit.nesting.set_nested(nested)
-        unit.nesting.set_is_root(is_initialised=unit.fsdp._is_root is not None)
+    if unit.is_nested != nested:
+        unit.set_nested(nested)
+        unit.set_is_root(is_initialised=unit.fsdp._is_root is not None)
 
 
 def _demote_children(unit: Fsdp1Unit) -> None:
@@ -156,21 +156,21 @@ def _catch_up(unit: Fsdp1Unit) -> None:
     """Follow changes to the model since ``unit`` was initialised."""
     _set_nested(unit, _is_nested(unit))
     fsdp = unit.fsdp
-    if unit.nesting.checked_at == UNITS.epoch or fsdp.training_state is not TrainingState.IDLE:
+    if unit.checked_at == UNITS.epoch or fsdp.training_state is not TrainingState.IDLE:
         return
-    unit.nesting.update_torchs_lists()
+    unit.update_torchs_lists()
     for handle in handles_of(unit.subtree()):
         is_outdated = hasattr(handle.flat_param, "_local_shard") and not storage_is_current(handle)
         # A flat parameter that the user has moved to another device is renewed when it moves back.
         if is_outdated and (handle._offload_params or handle.flat_param.device == handle.device):
             handle.init_flat_param_attributes()
-    if not any(outer.forward.has_been_entry for outer in (unit, *unit.ancestors())):
+    if not any(outer.has_been_entry for outer in (unit, *unit.ancestors())):
         # Cast the buffers, as a first forward would. An earlier use has initialised the unit, and a
         # conversion since then may have undone that cast.
-        with unit.nesting.acting_as_root():
+        with unit.acting_as_root():
             buffers, dtypes = _runtime_utils._get_buffers_and_dtypes_for_computation(fsdp, fsdp)
         _runtime_utils._cast_buffers_to_dtype_and_device(buffers, dtypes, fsdp.compute_device)
-    unit.nesting.checked_at = UNITS.epoch
+    unit.checked_at = UNITS.epoch
 
 
 def _renew_exec_order(fsdp: FSDP) -> None:
@@ -182,7 +182,7 @@ def _renew_exec_order(fsdp: FSDP) -> None:
 
 def _mark_uninitialised(top: Fsdp1Unit) -> None:
     for unit in filter(None, map(unit_of, _traversal_utils._get_fsdp_states(top.fsdp))):
-        unit.nesting.set_is_root(is_initialised=False)
+        unit.set_is_root(is_initialised=False)
 
 
 def _hand_back() -> None:
@@ -191,6 +191,6 @@ def _hand_back() -> None:
         if unit.fsdp._is_root is False and not any(
             outer.fsdp._is_root for outer in unit.ancestors()
         ):
-            unit.nesting.set_is_root(is_initialised=False)
+            unit.set_is_root(is_initialised=False)
             _renew_exec_order(unit.fsdp)
             forget_order(handles_of([unit]))

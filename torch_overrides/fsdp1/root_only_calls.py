@@ -27,33 +27,33 @@ def install(patcher: Patcher) -> None:
     patcher.wrap(
         FSDP,
         "register_comm_hook",
-        _allow_until(lambda unit: _has_run(unit) or unit.nesting.was_named_root),
+        _allow_until(lambda unit: _has_run(unit) or unit.was_named_root),
     )
     patcher.wrap(FSDP, "check_is_root", _remember_the_answer)
     patcher.wrap(FSDP, "fsdp_modules", _list_a_parts_roots, takes=["module", "root_only"])
 
 
 def _has_run(unit: Fsdp1Unit) -> bool:
-    return unit.forward.has_been_entry
+    return unit.has_been_entry
 
 
 def _is_claimed(unit: Fsdp1Unit, claims: Claim) -> bool:
     # The stand-in behind make_root claims nothing: its units were roots that made these calls.
-    return any(claims(outer) and not outer.nesting.is_stand_in for outer in unit.ancestors())
+    return any(claims(outer) and not outer.is_stand_in for outer in unit.ancestors())
 
 
 def _acting_as_root_unless_claimed(
     fsdp: FSDP, claims: Claim
 ) -> contextlib.AbstractContextManager[None]:
-    if unit_of(fsdp) is None:
+    if (unit := unit_of(fsdp)) is None:
         return contextlib.nullcontext()
     _runtime_utils._lazy_init(fsdp, fsdp)
-    if not fsdp._is_root and _is_claimed(unit_of(fsdp), claims):
-        _let_go_of_dropped_ancestors(unit_of(fsdp))
+    if not fsdp._is_root and _is_claimed(unit, claims):
+        _let_go_of_dropped_ancestors(unit)
         _runtime_utils._lazy_init(fsdp, fsdp)
-        if _is_claimed(unit_of(fsdp), claims):
+        if _is_claimed(unit, claims):
             return contextlib.nullcontext()  # torch raises its usual error
-    return unit_of(fsdp).nesting.acting_as_root()
+    return unit.acting_as_root()
 
 
 def _let_go_of_dropped_ancestors(unit: Fsdp1Unit) -> None:
@@ -61,7 +61,7 @@ def _let_go_of_dropped_ancestors(unit: Fsdp1Unit) -> None:
 
     Such a unit lives on in reference cycles, and through the ``UnitRef`` that its modules hold.
     """
-    refs = [(outer.calls.unit_ref, weakref.ref(outer)) for outer in unit.ancestors()]
+    refs = [(outer.unit_ref, weakref.ref(outer)) for outer in unit.ancestors()]
     for unit_ref, _ in refs:
         unit_ref.unit = None
     gc.collect()
@@ -117,7 +117,7 @@ def _remember_the_answer(original: Function) -> Function:
     def check_is_root(self: FSDP) -> bool:
         is_root, unit = original(self), unit_of(self)
         if unit is not None:
-            unit.nesting.was_named_root |= is_root and not unit.nesting.is_nested
+            unit.was_named_root |= is_root and not unit.is_nested
         return is_root
 
     return check_is_root

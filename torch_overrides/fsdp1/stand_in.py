@@ -14,8 +14,7 @@ from torch.distributed.fsdp._common_utils import TrainingState
 from ..core.registry import UNITS
 from ..core.streams import order_streams
 from ..core.tensors import on_device, tensors_in
-from ..core.unit import Unit
-from ..core.unit.nesting import StandIn, StandInModule
+from ..core.units import StandIn, StandInModule, Unit
 
 
 class _Root(FSDP):
@@ -37,7 +36,7 @@ class Fsdp1StandIn(StandIn):
         )
         self._fsdp._use_full_prec_in_eval = tops[0]._use_full_prec_in_eval
         self.unit = cast("Unit", UNITS.of(self._fsdp))
-        self.unit.nesting.is_stand_in, self.unit.module.model = True, model
+        self.unit.is_stand_in, self.unit.module.model = True, model
         UNITS.add(self.unit)
 
     def run(self, forward: Callable[[], Any]) -> Any:
@@ -58,12 +57,10 @@ class Fsdp1StandIn(StandIn):
         self.initialise()
         unit: Any = UNITS.of(module)
         if module._use_full_prec_in_eval:  # the buffers change dtype with the mode as well
-            args, kwargs = unit.forward.prepare_as_root(args, kwargs, casts=True)
+            args, kwargs = unit.prepare_as_root(args, kwargs, casts=True)
             return tuple(args), kwargs
         # The model's forward may just have written the unit's weights.
-        order_streams(
-            first=[module._device_handle.current_stream()], then=unit.forward.unshard_streams()
-        )
+        order_streams(first=[module._device_handle.current_stream()], then=unit.unshard_streams())
         args, kwargs = on_device(args, kwargs, module.compute_device)
         return _runtime_utils._root_cast_forward_input(module, module, args, kwargs)
 

@@ -17,11 +17,39 @@ from ..core import originals
 from ..core.meeting import number_unit
 from ..core.passes import is_between_passes, pause_watching, resume_watching
 from ..core.registry import UNITS
+from ..core.units import Memo
 from ..patching.patcher import Function, Patcher, temporarily
-from . import unshard
+from . import edit_counts, full_params, gradients, unshard
 from .assignment import keeping_assignments
 from .handles import handles_of
+from .inner_calls import Fsdp1Calls
+from .stand_in import Fsdp1StandIn
 from .unit import UNIT, Fsdp1Unit, units_in
+from .unit_copy import Fsdp1Copy
+
+
+class _CompleteUnit(Fsdp1Unit):
+    """A unit with the operations that other files of this folder build on unit.py."""
+
+    announce_reshard = edit_counts.announce_reshard
+    count_shard_edits = edit_counts.count_shard_edits
+    count_edits = edit_counts.count_edits
+    all_gather = full_params.all_gather
+    bypassing_fsdp = full_params.bypassing_fsdp
+    saving_on_every_rank = full_params.saving_on_every_rank
+    local_gradients = gradients.local_gradients
+    may_have_gradients_elsewhere = gradients.may_have_gradients_elsewhere
+    no_sync = gradients.no_sync
+
+    def __init__(self, fsdp: FSDP) -> None:
+        super().__init__(fsdp)
+        self.calls = Fsdp1Calls(self)
+
+    def start_copy(self, memo: Memo) -> Fsdp1Copy:
+        return Fsdp1Copy(self, memo)
+
+    def make_stand_in(self, model: nn.Module, top_units: list[Any]) -> Fsdp1StandIn:
+        return Fsdp1StandIn(model, top_units)
 
 
 def install(patcher: Patcher) -> None:
@@ -49,7 +77,7 @@ def install(patcher: Patcher) -> None:
 def _forget_units() -> None:
     for unit in UNITS.all(Fsdp1Unit):
         UNITS.remove(unit)
-        unit.backward.stop_joining()
+        unit.stop_joining()
         for handle in handles_of([unit]):
             handle.__dict__.pop("_free_unsharded_flat_param", None)
         del unit.fsdp.__dict__[UNIT]
@@ -65,7 +93,7 @@ def _record_unit(original: Function) -> Function:
             return  # some of it was sharded while the overrides were off, so it runs as on stock
         buffers = (buffer for ignored in self._ignored_modules for buffer in ignored.buffers())
         UNITS.ignored[self] = [*self._ignored_params, *buffers]
-        UNITS.add(Fsdp1Unit(self))
+        UNITS.add(_CompleteUnit(self))
         self.__dict__[UNIT].number = number_unit(self.module, self.process_group)
 
     return __init__
@@ -127,19 +155,19 @@ def _announce_summon(original: Function) -> Function:
     def _unshard_fsdp_state_params(
         module: nn.Module, state: FSDP, writeback: bool, *args: Any, **kwargs: Any
     ) -> Iterator[None]:
-        unit: Any = state.__dict__.get(UNIT)
-        is_first = unit is not None and unit.is_idle() and not unit.unsharded.user_asked_for_them
+        unit: Fsdp1Unit | None = state.__dict__.get(UNIT)
+        if unit is None or not unit.is_idle() or unit.is_unsharded_by_user:
+            with original(module, state, writeback, *args, **kwargs):
+                yield
+            return
         with contextlib.ExitStack() as stack:
-            if is_first:
-                if is_between_passes(unit):
-                    stack.callback(resume_watching, [unit])
-                pause_watching([unit], refresh_for="a summon of {}")
-                unit.unsharded.before_reshard()  # torch itself writes back edits made in a summon
-                stack.enter_context(
-                    temporarily(unit.unsharded, why="it is summoned", user_asked_for_them=True)
-                )
+            if is_between_passes(unit):
+                stack.callback(resume_watching, [unit])
+            pause_watching([unit], refresh_for="a summon of {}")
+            unit.before_reshard()  # torch itself writes back edits made in a summon
+            stack.enter_context(temporarily(unit, why="it is summoned", is_unsharded_by_user=True))
             stack.enter_context(original(module, state, writeback, *args, **kwargs))
-            if is_first and writeback:
+            if writeback:
                 stack.enter_context(keeping_assignments(unit))
             yield
 

@@ -9,8 +9,7 @@ from torch.distributed.fsdp._common_utils import HandleTrainingState
 from torch.distributed.fsdp._flat_param import FlatParamHandle
 
 from ..core.tensors import get_data, shares_memory
-from ..core.unit import Unit
-from ..core.unit.weights import ShardedWeight
+from ..core.units import ShardedWeight, Unit
 from .handles import is_unsharded
 
 

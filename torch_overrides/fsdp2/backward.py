@@ -2,17 +2,28 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 from torch.autograd import Variable
 from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 
+from ..core.meeting import compare_notes
 from ..core.passes import pause_watching, resume_watching
+from ..core.registry import UNITS
 from ..core.streams import order_streams
 from ..core.tensors import in_autograd_grad
 from ..patching.patcher import Function, Patcher
-from .param_groups import IDLE, POST_BACKWARD, PRE_BACKWARD, UNIT, param_groups_of, unshard_streams
+from .param_groups import (
+    FORWARD,
+    IDLE,
+    POST_BACKWARD,
+    PRE_BACKWARD,
+    UNIT,
+    param_groups_of,
+    unshard_streams,
+)
 from .unit import Fsdp2Unit
 
 
@@ -42,7 +53,7 @@ def _announce_the_backward(original: Function) -> Function:
             return
         forward = unit.tree.running_pass
         if forward is not None and not forward.is_recomputed and in_autograd_grad():
-            Variable._execution_engine.queue_callback(unit.backward.return_to_forward)
+            Variable._execution_engine.queue_callback(functools.partial(_return_to_forward, unit))
             return
         if not self._state_ctx.post_backward_final_callback_queued:
             try:
@@ -87,9 +98,9 @@ def _finalise_every_unit(original: Function) -> Function:
         unit.tree.awaiting_backward.clear()
         resume_watching(units)
         for tree_unit in units:
-            tree_unit.calls.is_in_this_backward = False
-            while tree_unit.backward.weight_hooks:
-                tree_unit.backward.weight_hooks.pop().remove()
+            tree_unit.backward_has_an_inner_call = False
+            while tree_unit.weight_hooks:
+                tree_unit.weight_hooks.pop().remove()
 
     return _root_post_backward_final_callback
 
@@ -99,8 +110,8 @@ def _compare_after_inner_calls(original: Function) -> Function:
 
     def post_backward(self: FSDPParamGroup, *args: Any, **kwargs: Any) -> Any:
         unit = self.__dict__.get(UNIT)
-        if unit is not None and unit.calls.is_in_this_backward and self.reduce_grads:
-            unit.calls.compare_gradients(self)
+        if unit is not None and unit.backward_has_an_inner_call and self.reduce_grads:
+            _compare_gradients(unit, self)
         return original(self, *args, **kwargs)
 
     return post_backward
@@ -113,7 +124,7 @@ def _has_accumulated(unit: Fsdp2Unit) -> bool:
     """
     return any(
         not param_group.reduce_grads
-        and (param_group._training_state is not IDLE or unit.backward.weight_hooks)
+        and (param_group._training_state is not IDLE or unit.weight_hooks)
         for param_group in param_groups_of(unit.state)
     )
 
@@ -159,7 +170,7 @@ def _reduce_left_behind(outermost: Fsdp2Unit) -> None:
     """Reduce the gradients that no_sync left in units that this backward did not reach."""
     trees = [outermost.tree]
     # Other parts of the model may have been initialised separately, each as a tree of its own.
-    if outermost.nesting.is_nested and not outermost.nesting.is_adopted:
+    if outermost.is_nested and not outermost.is_adopted:
         top = (outermost, *outermost.ancestors())[-1]
         trees = list(dict.fromkeys(unit.tree for unit in top.subtree()))
     for tree in trees:
@@ -175,3 +186,33 @@ def _reduce_left_behind(outermost: Fsdp2Unit) -> None:
                 has_run = "_unsharded_param" in param_group.fsdp_params[0].__dict__
                 if has_run and param_group._training_state is IDLE:
                     param_group.post_backward()
+
+
+def _compare_gradients(unit: Fsdp2Unit, param_group: FSDPParamGroup) -> None:
+    """Raise on all ranks unless they have gradients for the same weights of the group."""
+    if getattr(param_group, "reduce_scatter_unused_params", False):
+        return
+    names = [
+        f"{UNITS.path(param._module_info.module)}.{param._module_info.param_name}"
+        for param in param_group.fsdp_params
+        if param._unsharded_param.grad is not None or param.unsharded_accumulated_grad is not None
+    ]
+    caller = f"A backward through a layer of {unit.path}"
+    if differing := compare_notes(unit, caller, names):
+        raise RuntimeError(
+            f"torch_overrides: only some ranks have a gradient for {differing}, and FSDP2 "
+            "would add it to another weight's. Call the same layers on every rank, or have "
+            "FSDP2 send zeros with set_reduce_scatter_unused_params(True)."
+        )
+
+
+def _return_to_forward(unit: Fsdp2Unit) -> None:
+    """Make the unit idle after a ``torch.autograd.grad`` inside another unit's forward."""
+    if unit.state._training_state is not PRE_BACKWARD:
+        return
+    unit.state._training_state = IDLE
+    for param_group in param_groups_of(unit.state):
+        if param_group.is_unsharded:
+            param_group._training_state = FORWARD
+            param_group.reshard()  # does nothing unless reshard_after_forward is set
+        param_group._training_state = IDLE

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from ..core.passes import reshard_if_kept
 from ..core.tensors import parameters_of
-from ..core.unit.weights import weights_among
+from ..core.units import weights_among
 from ..patching.patcher import Function, Patcher
 
 
@@ -25,7 +25,7 @@ def _reshard_first(original: Function) -> Function:
         model: nn.Module, optims: tuple[Optimizer, ...], *args: Any, **kwargs: Any
     ) -> Any:
         for unit in weights_among([param for optim in optims for param in parameters_of(optim)]):
-            if unit.params.are_dtensors:
+            if unit.has_dtensors:
                 reshard_if_kept(unit)
         return original(model, optims, *args, **kwargs)
 

@@ -11,7 +11,7 @@ from torch import nn
 from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 
-from ..core.backward import hook_hidden_outputs, next_node_number
+from ..core.outputs import hook_hidden_outputs, next_node_number
 from ..core.passes import ForwardPass, pause_watching
 from ..core.registry import UNITS
 from ..core.streams import order_streams
@@ -83,7 +83,7 @@ def _begin(entry: Fsdp2Unit) -> None:
     forward.begin()
     if torch.is_inference_mode_enabled():
         for unit in entry.subtree():
-            unit.unsharded.keep_buffers_writable()
+            unit.keep_buffers_writable()
     if entry.state._state_ctx.iter_forward_root is not entry.state:
         # Torch takes this for a part of a forward that it has left open, and so waits for nothing.
         compute = entry.state._device_handle.current_stream()
@@ -92,7 +92,7 @@ def _begin(entry: Fsdp2Unit) -> None:
         # In this state torch does not hook the inputs, so it reduces once for all the calls.
         for param_group in param_groups_of(entry.state):
             param_group._training_state = FORWARD
-    if entry.nesting.has_always_been_root or forward.is_recomputed:
+    if entry.has_always_been_root or forward.is_recomputed:
         return
     states = dict.fromkeys(unit.state for unit in entry.subtree())
     for state in states:
@@ -113,8 +113,8 @@ def _end_the_pass(original: Function) -> Function:
             return original(self, output)
         if (forward := unit.tree.running_pass) is not None and forward.entry is unit:
             backward_follows = expects_backward(output)
-            if unit.unsharded.is_of_a_copy and not backward_follows:  # it is about to reshard
-                output = copy_views_of(output, unit.params.on_modules())
+            if unit.is_a_copy and not backward_follows:  # it is about to reshard
+                output = copy_views_of(output, unit.params_on_modules())
             forward.end(backward_follows)
         output = original(self, output)
         if type(output) is not torch.Tensor or output._base is not None:
@@ -134,9 +134,9 @@ def _note_the_first_node(original: Function) -> Function:
         is_entering = self._training_state is not FORWARD
         inputs = original(self, *args)
         if is_entering and (unit := self.__dict__.get(UNIT)) is not None:
-            unit.backward.first_node = next_node_number()
+            unit.first_node = next_node_number()
             if len(unit.modules) > 1:
-                unit.forward.has_hooked_inputs = expects_backward(tensors_in(inputs))
+                unit.has_hooked_inputs = expects_backward(tensors_in(inputs))
         return inputs
 
     return pre_forward
@@ -156,8 +156,8 @@ def _prepare_recomputation(unit: Fsdp2Unit, _module: nn.Module, args: Any, kwarg
     """Older releases leave a recomputed unit's inputs uncast, and may leave it resharded."""
     if unit.state._training_state is not PRE_BACKWARD:
         return None
-    unit.unsharded.unshard()
-    return unit.forward.cast_inputs((args, kwargs))
+    unit.unshard()
+    return unit.cast_inputs((args, kwargs))
 
 
 def _runs_alone_on_stock(unit: Fsdp2Unit) -> bool:
@@ -165,12 +165,12 @@ def _runs_alone_on_stock(unit: Fsdp2Unit) -> bool:
 
     It then leaves the unit's forward open, and reduces from a hook on the module's inputs.
     """
-    return unit.nesting.is_adopted and hasattr(unit.state, "_force_complete_incomplete_states")
+    return unit.is_adopted and hasattr(unit.state, "_force_complete_incomplete_states")
 
 
 def _continue_open_forward(unit: Fsdp2Unit, _module: nn.Module, _args: Any) -> None:
     """Begin a pass for a further call in a forward that torch has left open, as torch does not."""
-    if unit.forward.is_left_open():
+    if unit.is_left_open():
         _begin(unit)
 
 
@@ -180,19 +180,19 @@ def _finish_single_module_call(unit: Fsdp2Unit, module: nn.Module, args: Any, ou
     if state._training_state is not FORWARD:
         return None
     if state._is_root is None:  # its initialisation raised
-        unit.forward.after()
+        unit.after_forward()
     if forward is None or forward.entry is not unit:
         return None
     if _runs_alone_on_stock(unit):
         awaits_backward = any(outer in unit.tree.awaiting_backward for outer in unit.ancestors())
         if torch.is_grad_enabled() and not (
-            unit.forward.has_hooked_inputs or awaits_backward or unit.unsharded.needs_unshard()
+            unit.has_hooked_inputs or awaits_backward or unit.needs_unshard()
         ):
-            unit.backward.join_on_gradient()  # no hook of torch's would
+            unit.join_on_gradient()  # no hook of torch's would
         forward.leave()
         return None
     if in_backward():
         return None
     state._modules_to_run_forward.clear()
-    with unit.unsharded.not_resharding("as on stock, for a head that is called in chunks"):
+    with unit.not_resharding("as on stock, for a head that is called in chunks"):
         return state._post_forward(module, args, output)

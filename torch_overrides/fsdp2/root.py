@@ -13,7 +13,7 @@ from torch.distributed.fsdp._fully_shard._fully_shard import FSDPModule
 from ..core.passes import refuse_to_adopt_kept
 from ..core.registry import UNITS
 from ..core.tracing import recording_adoption
-from ..core.unit.tree import Tree
+from ..core.tree import Tree
 from ..patching.patcher import Function, Patcher, temporarily
 from .param_groups import UNIT, param_groups_of, wait_for_reductions
 from .unit import Fsdp2Unit
@@ -53,12 +53,12 @@ def _initialise_by_structure(original: Function) -> Function:
 
 
 def _is_nested(unit: Fsdp2Unit) -> bool:
-    return any(outer.nesting.can_adopt(unit) for outer in unit.ancestors())
+    return any(outer.can_adopt(unit) for outer in unit.ancestors())
 
 
 def _initialise(outermost: Fsdp2Unit, stock_lazy_init: Function) -> None:
     """Initialise ``outermost`` and have it adopt the units below it."""
-    units = [unit for unit in outermost.subtree() if outermost.nesting.can_adopt(unit)]
+    units = [unit for unit in outermost.subtree() if outermost.can_adopt(unit)]
     before = [
         (unit, unit.state._is_root, unit.state._state_ctx, unit.state._comm_ctx) for unit in units
     ]
@@ -73,7 +73,7 @@ def _initialise(outermost: Fsdp2Unit, stock_lazy_init: Function) -> None:
     except BaseException:
         outermost.state._state_ctx.all_states.clear()
         for unit, is_root, state_ctx, comm_ctx in before:
-            unit.nesting.set_is_root(is_initialised=is_root is not None)
+            unit.set_is_root(is_initialised=is_root is not None)
             unit.state._state_ctx, unit.state._comm_ctx = state_ctx, comm_ctx
             for param_group in param_groups_of(unit.state):
                 param_group.comm_ctx = comm_ctx
@@ -83,24 +83,24 @@ def _initialise(outermost: Fsdp2Unit, stock_lazy_init: Function) -> None:
 
 def _record_tree(outermost: Fsdp2Unit, adopted_units: list[Fsdp2Unit]) -> None:
     Tree.adopting([outermost, *adopted_units])
-    outermost.nesting.has_always_been_root = True  # mark_initialised clears this if it is nested
-    outermost.nesting.mark_initialised(is_nested=_is_nested(outermost), is_adopted=False)
+    outermost.has_always_been_root = True  # mark_initialised clears this if it is nested
+    outermost.mark_initialised(is_nested=_is_nested(outermost), is_adopted=False)
     for unit in adopted_units:
-        unit.nesting.mark_initialised(is_nested=True, is_adopted=True)
+        unit.mark_initialised(is_nested=True, is_adopted=True)
 
 
 def _prepare_for_adoption(unit: Fsdp2Unit) -> None:
-    unit.backward.recover()
-    unit.forward.close()
-    if not unit.nesting.is_adopted:
+    unit.recover()
+    unit.close_forward()
+    if not unit.is_adopted:
         wait_for_reductions(unit.state)  # its streams are about to be dropped
     for param_group in param_groups_of(unit.state):
-        if not unit.nesting.is_adopted and getattr(unit.state, "_auto_reshard_after_forward", True):
+        if not unit.is_adopted and getattr(unit.state, "_auto_reshard_after_forward", True):
             # Undo a root's default of staying unsharded between forward and backward.
             param_group.post_forward_mesh_info = param_group.fsdp_params[0].post_forward_mesh_info
         param_group._module_fqn = None
         param_group._post_forward_indices.clear()
-    unit.nesting.set_is_root(is_initialised=False)
+    unit.set_is_root(is_initialised=False)
 
 
 def _common_parent(state: FSDPState) -> FSDPState:
@@ -117,12 +117,8 @@ def _mark_children_nested(unit: Fsdp2Unit) -> None:
     for top in unit.modules:
         for _, module in UNITS.region(top):
             child = UNITS.of(module)
-            if (
-                isinstance(child, Fsdp2Unit)
-                and child.state._is_root
-                and unit.nesting.can_adopt(child)
-            ):
-                child.nesting.mark_initialised(is_nested=True, is_adopted=False)
+            if isinstance(child, Fsdp2Unit) and child.state._is_root and unit.can_adopt(child):
+                child.mark_initialised(is_nested=True, is_adopted=False)
 
 
 def _allow_until_adopted(original: Function) -> Function:
@@ -134,7 +130,7 @@ def _allow_until_adopted(original: Function) -> Function:
     def root_only_call(self: FSDPState | FSDPModule, *args: Any, **kwargs: Any) -> Any:
         state = self if isinstance(self, FSDPState) else self._get_fsdp_state()
         unit = state.__dict__.get(UNIT)
-        if unit is None or unit.nesting.is_adopted or not unit.nesting.is_nested:
+        if unit is None or unit.is_adopted or not unit.is_nested:
             return original(self, *args, **kwargs)
         with temporarily(
             state, why="torch refuses this call unless it finds a root", _is_root=True

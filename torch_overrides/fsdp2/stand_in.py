@@ -11,8 +11,7 @@ from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 from ..core.registry import UNITS
 from ..core.streams import order_streams
 from ..core.tensors import on_device
-from ..core.unit import Unit
-from ..core.unit.nesting import StandIn, StandInModule
+from ..core.units import StandIn, StandInModule, Unit
 from .param_groups import init_state, unshard_streams
 
 

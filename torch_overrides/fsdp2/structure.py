@@ -17,11 +17,37 @@ from ..core.meeting import number_unit
 from ..core.passes import is_between_passes, pause_watching, resume_watching
 from ..core.registry import UNITS
 from ..core.tensors import local, shares_memory
-from ..core.unit.nesting import StandInModule
-from ..core.unit.weights import weight_of
+from ..core.units import Memo, StandInModule, weight_of
 from ..patching.patcher import Function, Patcher, require
+from . import edit_counts, full_params, gradients
+from .inner_calls import Fsdp2Calls
 from .param_groups import UNIT, param_groups_of
+from .stand_in import Fsdp2StandIn
 from .unit import Fsdp2Unit
+from .unit_copy import Fsdp2Copy
+
+
+class _CompleteUnit(Fsdp2Unit):
+    """A unit with the operations that other files of this folder build on unit.py."""
+
+    announce_reshard = edit_counts.announce_reshard
+    count_shard_edits = edit_counts.count_shard_edits
+    count_edits = edit_counts.count_edits
+    all_gather = full_params.all_gather
+    bypassing_fsdp = full_params.bypassing_fsdp
+    local_gradients = gradients.local_gradients
+    has_unreduced_gradients = gradients.has_unreduced_gradients
+    no_sync = gradients.no_sync
+
+    def __init__(self, state: FSDPState) -> None:
+        super().__init__(state)
+        self.calls = Fsdp2Calls(self)
+
+    def start_copy(self, memo: Memo) -> Fsdp2Copy:
+        return Fsdp2Copy(self, memo)
+
+    def make_stand_in(self, model: nn.Module, top_units: list[Any]) -> Fsdp2StandIn:
+        return Fsdp2StandIn(model, self.state)
 
 
 def install(patcher: Patcher) -> None:
@@ -39,10 +65,10 @@ def install(patcher: Patcher) -> None:
 
 def _add_hooks(unit: Fsdp2Unit) -> None:
     for module in unit.modules:
-        unit.hooks.append(module.register_forward_pre_hook(unit.forward.before, prepend=True))
+        unit.hooks.append(module.register_forward_pre_hook(unit.before_forward, prepend=True))
     # The forward of a unit of several modules may be left unfinished on purpose.
     if len(unit.modules) == 1:
-        unit.hooks.append(unit.module.register_forward_hook(unit.forward.after, always_call=True))
+        unit.hooks.append(unit.module.register_forward_hook(unit.after_forward, always_call=True))
 
 
 def _announce_class(cls: Any, **options: Any) -> None:
@@ -56,8 +82,8 @@ def _forget_units() -> None:
         UNITS.remove(unit)
         for owner in (unit.state, *param_groups_of(unit.state)):
             owner.__dict__.pop(UNIT, None)
-        unit.unsharded.stop_announcing_reshards()
-        for hook in (*unit.hooks, *unit.backward.weight_hooks):
+        edit_counts.stop_announcing_reshards(unit)
+        for hook in (*unit.hooks, *unit.weight_hooks):
             hook.remove()
 
 
@@ -69,12 +95,12 @@ def _record_unit(original: Function) -> Function:
         inside = (module for top in self._modules for module in UNITS.plain(top)[1:])
         if any(isinstance(module, FSDPModule) for module in inside):
             return  # some of it was sharded while the overrides were off, so it runs as on stock
-        unit = Fsdp2Unit(self)
-        unit.nesting.is_stand_in = isinstance(unit.module, StandInModule)
-        unit.params.is_being_built = True
+        unit = _CompleteUnit(self)
+        unit.is_stand_in = isinstance(unit.module, StandInModule)
+        unit.is_being_built = True
         _add_hooks(unit)
         UNITS.add(unit)
-        unit.params.is_being_built = False
+        unit.is_being_built = False
 
     return init
 
@@ -87,8 +113,8 @@ def _record_weights(original: Function) -> Function:
     ) -> None:
         original(self, params, *args, **kwargs)
         if isinstance(unit := UNITS.of(self.modules[0]), Fsdp2Unit):
-            unit.params.add_weights_of(self)
-            for weight, param in zip(unit.params.weights[-len(params) :], params):
+            unit.add_weights_of(self)
+            for weight, param in zip(unit.weights[-len(params) :], params):
                 weight.hooks_from_before_sharding = originals.gradient_hook_tables(param)
             process_group = getattr(self.mesh_info, "shard_process_group", None)
             if process_group is not None and not unit.number:
@@ -141,10 +167,10 @@ def _announce_unshard(original: Function) -> Function:
         was_between_passes = is_between_passes(unit)
         try:
             pause_watching([unit], refresh_for="unshard() of {}")
-            unit.unsharded.write_back()  # edits from now on are dropped, as on stock
-            unit.unsharded.user_asked_for_them = True
-            unit.unsharded.announce_reshard()
-            unit.unsharded.keep_buffers_writable()
+            unit.write_back()  # edits from now on are dropped, as on stock
+            unit.is_unsharded_by_user = True
+            unit.announce_reshard()
+            unit.keep_buffers_writable()
             return original(self, *args, **kwargs)
         finally:
             if was_between_passes:

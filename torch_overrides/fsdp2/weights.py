@@ -12,8 +12,7 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
 from ..core.tensors import get_data, is_dtensor, local, set_data, shares_memory
-from ..core.unit import Unit
-from ..core.unit.weights import ShardedWeight
+from ..core.units import ShardedWeight, Unit
 
 
 class Fsdp2Weight(ShardedWeight):

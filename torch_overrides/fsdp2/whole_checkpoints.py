@@ -12,14 +12,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..core.calling import Body
 from ..core.interception import intercept
 from ..core.meeting import meet
 from ..core.passes import WATCHERS, Watcher
 from ..core.registry import UNITS
 from ..core.tensors import is_dtensor
-from ..core.unit import Unit
-from ..core.unit.calls import Body
-from ..core.unit.weights import ShardedWeight, weight_of
+from ..core.units import ShardedWeight, Unit, weight_of
 from ..patching.patcher import Patcher
 from .param_groups import param_groups_of
 from .root import drop_buffers_of_old_dtype
@@ -42,12 +41,10 @@ class _AllRanksLoaded(Watcher):
     def refresh(self, units: Sequence[Unit], purpose: str) -> None:
         if not _just_loaded:
             return
-        loaded = [
-            weight for unit in units for weight in unit.params.weights if weight in _just_loaded
-        ]
+        loaded = [weight for unit in units for weight in unit.weights if weight in _just_loaded]
         if loaded:
             first = loaded[0].unit
-            data_parallel = first.params.data_parallel()[0]
+            data_parallel = first.data_parallel()[0]
             meeting_key = f"loaded/{first.meeting_key}/{len(loaded)}"
             caller = f"After loading whole tensors, {purpose.format(units[0].path)}"
             advice = " If every rank did make the call, call load_state_dict on every rank too."
@@ -63,7 +60,7 @@ class _AllRanksLoaded(Watcher):
 
 
 def _intercept_loading(unit: Fsdp2Unit) -> None:
-    for module in {id(info.module): info.module for info in unit.params.infos()}.values():
+    for module in {id(info.module): info.module for info in unit.param_infos()}.values():
         intercept(module, "_load_from_state_dict", _accept_full_tensors)
 
 

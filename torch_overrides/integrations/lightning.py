@@ -15,14 +15,9 @@ from _torch_overrides_switch import read_switch
 
 from ..features.calls import wrapper_of
 from ..features.clipping import clip_grad_norm_
-from ..features.make_root.root import (
-    lacks_root,
-    root_of,
-    roots_in,
-)
-from ..features.make_root.survey import trains_outside_its_units
-from ..features.make_root.trainable import synchronise_trainable
-from ..features.no_sync import no_sync
+from ..features.make_root import lacks_root, no_sync, root_of, roots_in
+from ..features.survey import trains_outside_its_units
+from ..features.trainable import synchronise_trainable
 from ..patching.activation import ACTIVATION
 from ..patching.catalog import FABRIC_PACKAGES, TRAINER_PACKAGES
 from ..patching.patcher import Function, Patcher

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from ..features.summon.context import editable_weights, has_flat_shards
+from ..features.summon import editable_weights, has_flat_shards
 from ..patching.patcher import Function, Patcher, temporarily
 
 _TUNERS = "peft.tuners.tuners_utils"

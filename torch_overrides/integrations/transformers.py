@@ -7,7 +7,7 @@ import sys
 from typing import Any
 
 from ..features.saving import Save, has_sharded_weights_under, state_gathered_by_hooks
-from ..features.summon.context import lacks_full_weights
+from ..features.summon import lacks_full_weights
 from ..patching.patcher import Function, Patcher
 
 

@@ -146,7 +146,7 @@ OVERRIDES = (
     Override(
         "stale_weights",
         "after a forward with no backward, edits of the root's weights are silently lost",
-        "features.kept.versions:install",
+        "features.kept:install",
         wraps="Optimizer.add_param_group FullyShardedDataParallel.zero_grad FSDPModule.zero_grad† "
         "Parameter.data DTensor.data†",
         remove_when="torch notices that a gathered copy is out of date",
@@ -165,7 +165,7 @@ OVERRIDES = (
     Override(
         "forward_methods",
         "register_fsdp_forward_method does nothing on FSDP1",
-        "features.methods:install_registration",
+        "features.calls:install_registration",
         wraps="fsdp.register_fsdp_forward_method†",
         remove_when="FSDP1 is gone",
         needs=("stale_weights",),  # a call may leave a unit kept where stock torch would raise
@@ -199,7 +199,7 @@ OVERRIDES = (
     Override(
         "fsdp1_rank_check",
         "ranks that disagree about their next FSDP1 collective hang, or mix weights",
-        "fsdp1.rank_check:install",
+        "fsdp1.checked_collectives:install",
         wraps="_runtime_utils._reduce_grad _runtime_utils._reduce_grad_no_shard",
         remove_when="FSDP1 is gone",
         needs=("fsdp1_structure",),
@@ -208,7 +208,7 @@ OVERRIDES = (
     Override(
         "fsdp2_rank_check",
         "ranks that disagree about their next FSDP2 collective hang, or mix weights",
-        "fsdp2.rank_check:install",
+        "fsdp2.checked_collectives:install",
         wraps="_fsdp_param_group.foreach_all_gather _fsdp_param_group.foreach_reduce",
         remove_when="torch has such a mode",
         needs=("fsdp2_structure",),
@@ -226,7 +226,7 @@ OVERRIDES = (
     Override(
         "deepcopy",
         'copy.deepcopy raises "cannot pickle" or "is a view and its base" on FSDP1',
-        "features.deepcopy.dispatch:install",
+        "features.deepcopy:install",
         wraps="",
         remove_when="torch can copy a sharded model",
         needs=("stale_weights",),  # a copy is there to be edited
@@ -234,7 +234,7 @@ OVERRIDES = (
     Override(
         "fsdp2_deepcopy",
         '"FSDP does not support deepcopy"',
-        "fsdp2.deepcopy:install",
+        "fsdp2.unit_copy:install",
         wraps="",
         remove_when="deepcopy is removed",
         needs=("deepcopy", "fsdp2_entry", "fsdp2_foreach"),

@@ -1,9 +1,10 @@
-"""Read the environment variables that tune the overrides."""
+"""Read the environment variables and the ``-W`` options that tune the overrides. Needs no torch."""
 
 from __future__ import annotations
 
 import contextlib
 import os
+import sys
 import warnings
 from collections.abc import Collection
 
@@ -49,3 +50,18 @@ def timeout_seconds() -> float | None:
         stacklevel=1,
     )
     return None
+
+
+class MistakeWarning(UserWarning):
+    """The program will train to wrong values under FSDP, and nothing else would say so."""
+
+    __module__ = "torch_overrides"
+
+
+def honour_warning_options() -> None:
+    """Apply the ``-W`` options that name ``MistakeWarning``.
+
+    Python may read ``-W`` before it can import packages, and then drops an option that names one.
+    """
+    ours = [option for option in sys.warnoptions if "torch_overrides.MistakeWarning" in option]
+    warnings._processoptions(ours)  # type: ignore[attr-defined]

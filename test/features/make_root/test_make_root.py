@@ -35,7 +35,7 @@ from harness.recording import collectives_of
 from harness.twins import Twins, from_every_rank, through
 from torch_overrides import clip_grad_norm_, make_root, no_sync, revert
 from torch_overrides.core.registry import UNITS
-from torch_overrides.features.make_root import reducer
+from torch_overrides.features import reducer
 
 
 @instantiate_parametrized_tests

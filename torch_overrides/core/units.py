@@ -1,0 +1,504 @@
+"""The interface through which features use a unit, whether it is of FSDP1 or of FSDP2.
+
+[Note: Root and entry unit]
+Stock FSDP gives the first unit that is touched two jobs. Here the *root*, the outermost unit in
+the module tree, shares its streams and prefetch order with the units below. The *entry unit*, the
+outermost unit of one forward, prepares that pass: it waits for the optimizer's writes and casts
+the inputs.
+
+[Note: Adoption]
+A nested unit that is touched first initialises the units below it, without becoming a root. When
+an enclosing unit initialises, it *adopts* them all: they keep their storage, and take its streams
+and its ``Tree``.
+"""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator, Sequence, Sized
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from .calling import Calls
+from .tree import Tree
+
+_by_parameter: weakref.WeakValueDictionary[int, ShardedWeight] = weakref.WeakValueDictionary()
+
+Memo = dict[Any, Any]
+"""``copy.deepcopy``'s table of what it has copied, by id."""
+
+
+class Unit(abc.ABC):
+    """One FullyShardedDataParallel instance, or one call of fully_shard."""
+
+    has_dtensors: ClassVar[bool]
+    """Whether the sharded parameters are DTensors: True for FSDP2, False for FSDP1."""
+    calls: Calls
+    """Runs a method or an inner module as if from within the unit's forward."""
+
+    def __init__(self, modules: tuple[nn.Module, ...]) -> None:
+        self.modules = modules
+        """The FSDP1 wrapper, or the modules that were passed to fully_shard."""
+        self.tree: Tree[Unit] = Tree()
+        """What it shares with the units that were initialised together with it."""
+        self.number = ""
+        """Tells apart units of one module class: "2" for the second that was built, and "2.1" for
+        the first deep copy of that."""
+        self.unit_ref = UnitRef(self)
+        self.weights: Sequence[ShardedWeight] = []
+        """The weights that the unit owns. A tied weight is listed once."""
+        self.is_nested = False
+        """Whether another unit encloses it now."""
+        self.is_adopted = False
+        """Whether an enclosing unit has initialised it. Until then it stays unsharded after its
+        own forward, as a root does."""
+        self.has_always_been_root = True
+        """False for good once the unit has been nested. If its enclosing unit is dropped, torch
+        takes it for a root, but it must go on issuing the same collectives as before, because each
+        rank's garbage collector drops the enclosing unit at a different time."""
+        self.is_stand_in = False
+        """Whether this is the stand-in that make_root puts above ``module.model``."""
+        self.is_unsharded_by_user = False
+        """Whether the user unsharded the unit, by a summon or ``unshard()``. Torch's rules for
+        edits then apply."""
+        self.versions: Any = None
+        """The ``Versions`` of features/kept.py, while the unit is kept."""
+        self.is_a_copy = False
+        """Whether ``copy.deepcopy`` made it."""
+        self.is_summoned_as_plain = False
+        """True inside our ``summon_full_params``, where the unit's modules run as plain ones."""
+        self.on_state_dict: Callable[[SavedValue], None] | None = None
+        """Called for each value of a state dict that is a clone, not the model's own tensor."""
+        self.first_node = 0
+        """The sequence number of the first autograd node of the unit's latest forward."""
+
+    # Its place in the model
+
+    @property
+    def module(self) -> nn.Module:
+        """The user's own module, inside any wrapper of FSDP's."""
+        return self.modules[0]
+
+    @property
+    @abc.abstractmethod
+    def path(self) -> str:
+        """Its name in the unwrapped model, such as ``Net.encoder.0``."""
+
+    @property
+    def meeting_key(self) -> str:
+        """A name that is the same on all ranks, and tells two models of one class apart."""
+        return f"{self.path}#{self.number}"
+
+    @abc.abstractmethod
+    def ancestors(self) -> Sequence[Unit]:
+        """Return the enclosing units of the same API, nearest first."""
+
+    @abc.abstractmethod
+    def subtree(self) -> Sequence[Unit]:
+        """Return this unit and those of the same API below it."""
+
+    def set_nested(self, is_nested: bool) -> None:
+        """Record whether another unit encloses this one now."""
+        self.is_nested = is_nested
+        self.has_always_been_root &= not is_nested
+
+    def mark_initialised(self, *, is_nested: bool, is_adopted: bool) -> None:
+        """Record how the unit was initialised, and set torch's ``_is_root`` to match."""
+        self.is_adopted = is_adopted
+        self.set_nested(is_nested)
+        self.set_is_root()
+
+    @abc.abstractmethod
+    def set_is_root(self, is_initialised: bool = True) -> None:
+        """Set torch's ``_is_root`` from ``is_nested``, or to None if not ``is_initialised``."""
+
+    def shared_settings(self) -> dict[str, Any]:
+        """Return the settings in which all units under one root must agree."""
+        return {}
+
+    @abc.abstractmethod
+    def make_stand_in(self, model: nn.Module, top_units: list[Any]) -> StandIn:
+        """Make a stand-in of this API for ``model``, whose outermost units are ``top_units``."""
+
+    # Its shards
+
+    @abc.abstractmethod
+    def param_infos(self) -> list[ParamInfo]:
+        """Return every attribute through which a module uses one of ``weights``."""
+
+    @abc.abstractmethod
+    def sharded_params(self) -> list[torch.Tensor]:
+        """Return the sharded parameters, as an optimizer holds them."""
+
+    @abc.abstractmethod
+    def data_parallel(self) -> list[DataParallel]:
+        """Return the unit's data-parallel ranks; an empty list if FSDP2 found no parameter."""
+
+    def has_flat_shards(self) -> bool:
+        """Return whether the shards are plain 1-D tensors with only this rank's elements."""
+        return False
+
+    @abc.abstractmethod
+    def still_owns(self, info: ParamInfo) -> bool:
+        """Return False once the user has set that attribute to a parameter of their own."""
+
+    def params_on_modules(self) -> list[Any]:
+        """Return the value of each of ``param_infos()``; None where the user has removed it."""
+        return [
+            info.module.__dict__.get(info.name, info.module._parameters.get(info.name))
+            for info in self.param_infos()
+        ]
+
+    # Its forward and backward
+
+    @abc.abstractmethod
+    def is_idle(self) -> bool:
+        """Return whether torch's training state for it is ``IDLE``."""
+
+    @abc.abstractmethod
+    def is_in_forward(self) -> bool:
+        """Return whether the unit's weights are in place for a forward that has not returned."""
+
+    @abc.abstractmethod
+    def count_finished_forwards(self) -> int:
+        """Return the length of torch's post-forward order, by which a backward prefetches."""
+
+    @abc.abstractmethod
+    def forget_finished_forwards(self, keep: int) -> None:
+        """Cut torch's post-forward order back to its first ``keep`` entries."""
+
+    @abc.abstractmethod
+    def has_resharded_since(self, finished: int) -> bool:
+        """Return whether any unit from index ``finished`` of the post-forward order is sharded."""
+
+    @abc.abstractmethod
+    def has_weights_for_backward(self) -> bool:
+        """Return whether the weights that the forward saved for backward are still in memory."""
+
+    @abc.abstractmethod
+    def prepare_backward(self) -> None:
+        """Run FSDP's pre-backward hook, which unshards the unit, unless it has already run."""
+
+    def has_post_backward_hook(self) -> bool:
+        """Return whether a forward has left a post-backward hook on the unit's parameter."""
+        return False
+
+    @abc.abstractmethod
+    def cancel_backward(self) -> None:
+        """Undo what a forward set up for a backward that will not come."""
+
+    @abc.abstractmethod
+    def recover(self) -> None:
+        """If the tree's last backward raised, drop its gradients and make the units idle."""
+
+    # Its unsharded parameters
+
+    @abc.abstractmethod
+    def filter_kept(self, units: list[Any]) -> list[Any]:
+        """Return the ``units`` that hold unsharded parameters. All must be of this unit's API."""
+
+    @abc.abstractmethod
+    def needs_unshard(self) -> bool:
+        """Return whether the next forward will all-gather."""
+
+    def is_prefetched(self) -> bool:
+        """Return whether another unit's prefetch has pointed the shards at unsharded memory."""
+        return False
+
+    @abc.abstractmethod
+    def unsharded_params(self) -> list[torch.Tensor | None]:
+        """Return the unsharded parameter for each of ``weights``, if it has one."""
+
+    @abc.abstractmethod
+    def reshard(self) -> None:
+        """Reshard the unit, unless a pass is using it. This never communicates."""
+
+    def reshard_a_copy(self) -> None:  # noqa: B027
+        """After inference, have a deep copy's ``parameters()`` yield shards again, for an EMA."""
+
+    @abc.abstractmethod
+    def announce_reshard(self) -> None:
+        """Have ``before_reshard`` called just before the unsharded memory is next freed."""
+
+    def before_reshard(self) -> None:
+        versions, self.versions = self.versions, None
+        if versions is not None:
+            versions.end()
+
+    def write_back(self) -> None:
+        """Carry edits of the unsharded parameters to the shards, which are about to be read."""
+        if self.versions is not None:
+            self.versions.write_back()
+
+    @abc.abstractmethod
+    def count_shard_edits(self) -> list[tuple[object, object]]:
+        """Return two values for each of ``weights``, which change as its shard is edited.
+
+        The first also holds across a pass. The second is changed by FSDP itself.
+        """
+
+    @abc.abstractmethod
+    def count_edits(self) -> list[object]:
+        """Return, for each of ``weights``, what changes with its unsharded parameter."""
+
+    # Its weights in full precision
+
+    @abc.abstractmethod
+    def all_gather(self) -> list[torch.Tensor]:
+        """Return each of ``weights`` as a new plain tensor. Every rank must call this."""
+
+    @abc.abstractmethod
+    def bypassing_fsdp(self) -> contextlib.AbstractContextManager[None]:
+        """Keep FSDP from casting, unsharding or resharding, and from replacing the weights."""
+
+    def saving_on_every_rank(self, full_on_each: bool) -> contextlib.AbstractContextManager[Any]:
+        """Promise that all ranks are in the same state-dict call, so the unit may all-gather.
+
+        With ``full_on_each``, every rank gets the full state even if ``rank0_only`` is set.
+        """
+        return contextlib.nullcontext()
+
+    @abc.abstractmethod
+    def start_copy(self, memo: Memo) -> UnitCopy:
+        """Begin a deep copy of the unit, which ``UnitCopy.finish`` completes."""
+
+    # Its gradients
+
+    @abc.abstractmethod
+    def local_gradients(self, positions: list[int]) -> Iterator[LocalGradient]:
+        """Yield the local gradient shards of the weights at ``positions`` in ``weights``.
+
+        Raise ``NotReduced`` if no_sync has left them unreduced.
+        """
+
+    def may_have_gradients_elsewhere(self) -> bool:
+        """Return whether an optimizer step may change other ranks' shards but not this rank's.
+
+        All ranks give the same answer.
+        """
+        return False
+
+    def has_unreduced_gradients(self) -> bool:
+        """Return whether a backward that FSDP missed left gradients on unsharded parameters."""
+        return False
+
+    @abc.abstractmethod
+    def no_sync(self) -> contextlib.AbstractContextManager[Any]:
+        """Keep the gradients of this unit, and of those below it, local."""
+
+
+class ShardedWeight(abc.ABC):
+    """One weight of a unit. Its local shard is the elements of it that this rank holds."""
+
+    def __init__(self, unit: Unit) -> None:
+        self.unit = unit
+        with torch.inference_mode(False):
+            self.shard_edits, self.unsharded_edits = torch.empty(0), torch.empty(0)
+        """Empty tensors whose version counters count the edits that the parameters' own miss."""
+        self.data_aliases: weakref.WeakValueDictionary[int, torch.Tensor] | None = None
+        """What ``parameter.data`` has returned, where FSDP1 would write over such a backup."""
+        self.hooks_from_before_sharding: list[Sized] = []
+        """The tables of gradient hooks that the parameter had before FSDP replaced it."""
+
+    def register(self) -> None:
+        """Have ``weight_of`` find this weight. Call it again if the parameter is replaced."""
+        _by_parameter[id(self.parameter)] = self
+
+    def register_flat_parameter(self, flat_param: torch.Tensor) -> None:
+        _by_parameter[id(flat_param)] = self
+
+    @property
+    @abc.abstractmethod
+    def parameter(self) -> torch.Tensor:
+        """What an optimizer holds: the shard, or a flat parameter that includes it."""
+
+    @property
+    def shard(self) -> torch.Tensor | None:
+        """``parameter``, or None if that is a flat parameter, which may hold other weights too."""
+        return self.parameter
+
+    @property
+    @abc.abstractmethod
+    def shape(self) -> torch.Size:
+        """The shape of the full weight."""
+
+    @abc.abstractmethod
+    def local_shard(self) -> torch.Tensor:
+        """Return the local shard in full precision. Writing to it changes no version counter."""
+
+    @abc.abstractmethod
+    def local_shard_in_unsharded(self) -> torch.Tensor | None:
+        """Return a view of the local shard's elements within the unsharded parameter.
+
+        Return None if the weight is resharded, or its unsharded parameter is laid out otherwise.
+        """
+
+    @abc.abstractmethod
+    def cut(self, full: torch.Tensor) -> torch.Tensor:
+        """Return the local shard's elements of ``full``, a tensor of the full weight's shape."""
+
+    @abc.abstractmethod
+    def load(self, full: torch.Tensor) -> None:
+        """Write this rank's elements of the plain tensor ``full`` to the local shard.
+
+        This never communicates.
+        """
+
+    @property
+    def unsharded(self) -> torch.Tensor | None:
+        """The unsharded parameter, if the unit has one that outlives its passes."""
+        return None
+
+    def register_unsharded(self) -> None:
+        """Have ``weight_behind`` find this weight."""
+        _by_parameter[id(self.unsharded)] = self
+
+    def was_converted(self) -> bool:
+        """Return whether the user has given the unsharded parameter another shape or dtype."""
+        return False
+
+    @abc.abstractmethod
+    def take_assignment(self) -> bool:
+        """After ``unsharded.data = value``, move the value to what the next all-gather fills.
+
+        Return False if torch has dropped the value. The parameter then has its old one again.
+        """
+
+
+def weight_behind(unsharded: torch.Tensor) -> ShardedWeight | None:
+    """Return the weight whose unsharded parameter this is, or None for any other tensor."""
+    if (weight := _by_parameter.get(id(unsharded))) is not None:
+        return weight if weight.unsharded is unsharded else None
+    # FSDP1's are views of the flat parameter.
+    weight = None if unsharded._base is None else _by_parameter.get(id(unsharded._base))
+    views = [] if weight is None else zip(weight.unit.weights, weight.unit.unsharded_params())
+    return next((weight for weight, view in views if view is unsharded), None)
+
+
+def weight_of(parameter: torch.Tensor) -> ShardedWeight | None:
+    """Return the weight whose sharded parameter this is, or None for any other tensor."""
+    weight = _by_parameter.get(id(parameter))
+    return weight if weight is not None and weight.parameter is parameter else None
+
+
+def weights_among(params: list[torch.Tensor]) -> dict[Unit, list[ShardedWeight]]:
+    """Return the weights whose sharded parameters are in ``params``, by unit."""
+    found: dict[Unit, list[ShardedWeight]] = {}
+    for weight in map(weight_of, params):
+        if weight is not None:
+            found.setdefault(weight.unit, []).append(weight)
+    return found
+
+
+class UnitRef:
+    """A strong reference by which the modules inside a unit keep it alive.
+
+    The user may hold only an inner module, although its shards belong to the FSDP1 wrapper.
+    """
+
+    def __init__(self, unit: Unit) -> None:
+        self.unit: Unit | None = unit
+        """None once the user has dropped the unit and made one of its children the root."""
+
+
+class DataParallel(NamedTuple):
+    """A unit's data-parallel ranks. Reducing over each process group in turn reaches them all."""
+
+    process_groups: tuple[dist.ProcessGroup, ...]
+    """The process group for sharding and then, under hybrid sharding, that for replication."""
+    device: torch.device
+    """The device on which the unit computes."""
+
+
+class ParamInfo(NamedTuple):
+    """One attribute of one module that is a parameter of the unit."""
+
+    module: nn.Module
+    name: str
+    position: int
+    """The weight's index in ``Unit.weights``. Tied weights have the same index."""
+
+
+class LocalGradient(NamedTuple):
+    """This rank's local shard of one gradient."""
+
+    parameter: torch.Tensor
+    gradient: torch.Tensor | None
+    sharded_over: tuple[dist.ProcessGroup, ...] | None
+    """The process groups whose ranks hold the other shards; None if it is not sharded."""
+
+
+class NotReduced(Exception):
+    """A gradient is still unsharded and unreduced, because of no_sync."""
+
+
+class SavedValue(NamedTuple):
+    """An entry of a state dict that is a clone, not the model's own tensor."""
+
+    key: str
+    value: torch.Tensor
+    source: ShardedWeight | torch.Tensor
+    """The weight or the buffer that it was cloned from."""
+    is_full_on_every_rank: bool
+    """Whether each rank's state dict has the full value."""
+
+
+class UnitCopy(abc.ABC):
+    """A deep copy of one unit that is in progress.
+
+    Its constructor enters replacements for the unit's weights and FSDP's objects in the memo.
+    """
+
+    attributes_to_leave_out: tuple[str, ...] = ()
+    """The attributes of the unit's modules that must not be copied."""
+
+    @abc.abstractmethod
+    def finish(self, number: str) -> Unit:
+        """Make a unit of the copied modules, and give it ``number`` as its ``Unit.number``.
+
+        Call this once the modules' attributes have been copied.
+        """
+
+    def link_to_other_copies(self) -> bool:
+        """Point references to other units, such as FSDP2's prefetch lists, at their copies.
+
+        Return whether all have been copied. If not, call this again when more units have been.
+        """
+        return True
+
+
+class StandIn(abc.ABC):
+    """The hidden unit, with no weights of its own, that is the root of a plain module's units."""
+
+    unit: Unit
+
+    @abc.abstractmethod
+    def run(self, forward: Callable[[], Any]) -> Any:
+        """Call ``forward``, the model's own, as the stand-in's forward, and return its output."""
+
+    @abc.abstractmethod
+    def initialise(self) -> None:
+        """Run FSDP's lazy initialisation, which adopts the model's units, unless it has run."""
+
+    @abc.abstractmethod
+    def before_top_unit(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        """A forward pre-hook that prepares an outermost unit's inputs as a root does its own.
+
+        It returns the new ``(args, kwargs)``, or None to leave them as they are.
+        """
+
+    @abc.abstractmethod
+    def join_backward(self) -> None:
+        """Have the running backward reduce what the units accumulated, even if it reaches none."""
+
+
+class StandInModule(nn.Module):
+    """The module that a stand-in wraps. Its child ``model`` is the user's model.
+
+    Under FSDP1 it gets that child only after it is wrapped, so that nothing is sharded.
+    """

@@ -1,1 +1,0 @@
-"""Make every edit of a weight count, also while a forward has left the weight unsharded."""

@@ -1,1 +1,0 @@
-"""Support for hand-wrapped models that have no FSDP unit on top."""

@@ -1,1 +1,0 @@
-"""``summon_full_params``: a sharded model as a plain one, for a while."""

@@ -1,0 +1,224 @@
+"""Run a method or an inner module as if from within an FSDP1 unit's forward."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+from torch.distributed.fsdp import _runtime_utils
+from torch.distributed.fsdp._common_utils import HandleTrainingState, TrainingState
+from torch.distributed.fsdp._flat_param import FlatParamHandle
+
+from ..core.calling import Body, Calls
+from ..core.outputs import (
+    call_before_backward,
+    hook_hidden_outputs,
+    next_node_number,
+    nodes_of,
+    unshard_if_needed,
+)
+from ..core.passes import BackwardSetup, pause_watching, resume_watching
+from ..core.registry import UNITS
+from ..core.tensors import in_autograd_grad, in_backward, on_device, tensors_in
+from ..patching.patcher import temporarily
+from .handles import (
+    handles_of,
+    is_unsharded,
+    needs_unshard,
+    reshards_after_forward,
+    storage_is_current,
+)
+from .unit import Fsdp1Unit
+
+
+class Fsdp1Calls(Calls):
+    entry_override = "fsdp1_summon"  # which needs fsdp1_entry
+    torch_registers_methods = False
+
+    def __init__(self, unit: Fsdp1Unit) -> None:
+        super().__init__()
+        self._unit, self._fsdp = unit, unit.fsdp
+
+    def can_run_directly(self) -> bool:
+        unit, handle = self._unit, self._fsdp._handle
+        if handle is None or handle._training_state is HandleTrainingState.FORWARD:
+            return True
+        return unit.is_summoned_as_plain
+
+    def param_dtype(self) -> torch.dtype | None:
+        dtypes = (unit.fsdp.mixed_precision.param_dtype for unit in self._unit.subtree())
+        return next(filter(None, dtypes), None)
+
+    def weight_dtypes(self, module: nn.Module) -> set[torch.dtype]:
+        dtypes: set[Any] = {handle._fwd_bwd_param_dtype for handle in _handles_in(module)}
+        if module is not self._fsdp:  # in a summon, or with NO_SHARD, they are in full precision
+            dtypes.update(each.dtype for each in self._unit.params_on_modules() if each is not None)
+        return dtypes
+
+    def process_groups_to_unshard_on(self, module: nn.Module) -> list[dist.ProcessGroup]:
+        if not self._unit.is_idle() or self._unit.is_summoned():
+            return []
+        # The inner units' all-gathers count too. On stock torch the call raises before it reaches
+        # them, unless a forward has left views of this unit's weights; then a lone rank hangs.
+        will_all_gather = needs_unshard(self._fsdp._handle) or any(
+            reshards_after_forward(handle) and needs_unshard(handle)
+            for handle in _handles_in(module)
+        )
+        return [self._fsdp.process_group] if will_all_gather else []
+
+    def run_as_forward(self, body: Body, tensors: list[Any]) -> Any:
+        unit, fsdp = self._unit, self._fsdp
+        unit.recover()
+        if fsdp.training_state is TrainingState.FORWARD_BACKWARD and not in_backward():
+            return body(tensors)  # called from the unit's own forward
+        if unit.is_summoned() and len(unit.subtree()) == 1:
+            return body(tensors)  # every weight is in place, in full precision
+        if not unit.is_idle() or unit.is_summoned() or in_backward() or unit.is_stand_in:
+            return self._through_forward(body, tensors)
+        _runtime_utils._lazy_init(fsdp, fsdp)
+        if unit.interrupted and needs_unshard(fsdp._handle):
+            unit.interrupted = None  # something else has resharded it since
+        backward_setup = BackwardSetup(unit)
+        try:
+            return self._through_forward(body, tensors)
+        finally:
+            if not torch.is_grad_enabled():
+                backward_setup.erase()
+
+    def has_full_weights(self) -> bool:
+        handle = self._fsdp._handle
+        if handle is None or self._unit.is_summoned():
+            return True
+        if handle._prefetched or handle._force_full_precision:
+            return False
+        has_views = not handle._use_orig_params or handle._skipped_use_sharded_views
+        if handle.uses_sharded_strategy:
+            return has_views and is_unsharded(handle)
+        # Views in low precision, or on the device, are freed after a forward.
+        is_freed = handle._uses_param_mixed_precision or handle._offload_params
+        return not has_views or (not is_freed and storage_is_current(handle))
+
+    def can_run_as_on_stock(self) -> bool:
+        unit, handle = self._unit, self._fsdp._handle
+        if unit.is_summoned():
+            return len(unit.subtree()) == 1 or not torch.is_grad_enabled()
+        if not (unit.is_idle() and self.has_full_weights()) or unit.interrupted == "inner call":
+            return False
+        if handle._offload_params and not handle.uses_sharded_strategy:
+            return False
+        if not (torch.is_grad_enabled() and handle.flat_param.requires_grad):
+            return True
+        # FSDP reduces only the flat parameter's gradient, which a forward's views lead to.
+        has_views = unit.has_post_backward_hook() or handle.uses_sharded_strategy
+        return has_views and all(
+            each is not None and nodes_of(each) for each in unit.params_on_modules()
+        )
+
+    def run_as_on_stock(self, body: Body, tensors: list[Any]) -> Any:
+        unit, first_node = self._unit, next_node_number()
+        output = body(tensors)
+        if torch.is_grad_enabled() and not unit.is_summoned():
+            unit.join_on_gradient()
+            call_before_backward(unshard_if_needed, unit, [output], first_node)
+        return output
+
+    @contextlib.contextmanager
+    def staying_unsharded(self) -> Iterator[None]:
+        unit = self._unit
+        try:
+            with temporarily(unit, why="a method calls it many times", stays_unsharded=True):
+                yield
+        finally:
+            if unit.is_adopted and any(map(reshards_after_forward, handles_of([unit]))):
+                pause_watching([unit])
+                unit.reshard()
+                resume_watching([unit])
+
+    def run_inner(self, module: nn.Module, body: Body, tensors: list[Any]) -> Any:
+        unit, fsdp, first_node = self._unit, self._fsdp, next_node_number()
+        (tensors,), _ = on_device((tensors,), {}, fsdp.compute_device)
+        # If nothing is all-gathered, one rank may be calling alone. FSDP's hooks on the output
+        # would then have that rank's torch.autograd.grad reshard the unit.
+        may_be_alone = not (needs_unshard(fsdp._handle) or _handles_in(module) or in_backward())
+        outputs = []
+
+        def run(_: list[Any]) -> Any:
+            outputs.append(body(tensors))
+            return None if may_be_alone else tensors_in(outputs)
+
+        prefetches = fsdp.forward_prefetch and module is unit.module
+        with temporarily(fsdp, why="the next unit may not run", forward_prefetch=prefetches):
+            with temporarily(unit, why="it is no usual forward", inner_call=module):
+                self.run_as_forward(run, [])
+        if torch.is_grad_enabled() and not in_backward() and not unit.is_summoned():
+            unit.join_on_gradient()
+            unit.backward_may_be_alone |= may_be_alone and not unit.has_flat_shards()
+            call_before_backward(_refuse_gradients_of_shards, unit, outputs, first_node)
+            if may_be_alone:
+                call_before_backward(unshard_if_needed, unit, outputs, first_node)
+            else:
+                hook_hidden_outputs(unit, outputs[0])
+        return outputs[0]
+
+    def _through_forward(self, body: Body, tensors: list[Any]) -> Any:
+        """Run ``FSDP.forward`` with ``body`` in place of the wrapped module."""
+        grad_enabled = torch.is_grad_enabled()
+        is_summoned = self._unit.is_summoned()
+        with contextlib.ExitStack() as stack:
+
+            def in_place_of_the_module(prepared: list[Any]) -> Any:
+                stack.close()
+                with torch.set_grad_enabled(grad_enabled):
+                    return body(prepared)
+
+            detour = _Detour(self._unit.module, in_place_of_the_module)
+            why = "FSDP.forward unshards around a call of this attribute, and nothing else"
+            stack.enter_context(temporarily(self._fsdp, why=why, _fsdp_wrapped_module=detour))
+            # generate() turns gradients off only inside, too late to keep the weights summoned.
+            with torch.set_grad_enabled(grad_enabled and not is_summoned):
+                return FSDP.forward(self._fsdp, tensors)
+
+
+def _refuse_gradients_of_shards(unit: Fsdp1Unit) -> None:
+    """Raise if the running backward also reaches an original parameter, which is only a shard.
+
+    FSDP would overwrite that gradient. On stock torch the inner call raises, and protects the user.
+    """
+    top = (unit, *unit.ancestors())[-1]
+    backward = torch._C._current_graph_task_id()
+    if top.tree.checked_backward == backward or in_autograd_grad():
+        return
+    top.tree.checked_backward = backward
+    for handle in handles_of(top.subtree()):
+        for param, info in zip(handle.flat_param._params or (), handle.flat_param._param_infos):
+            with torch.enable_grad():
+                node = param.requires_grad and torch.autograd.graph.get_gradient_edge(param).node
+            if node and torch._C._will_engine_execute_node(node):
+                name = f"{UNITS.path(info.module)}.{info.param_name}"
+                raise RuntimeError(
+                    f"torch_overrides: this loss uses {name} as a tensor outside its unit's "
+                    "forward, where it is only this rank's shard and gets no correct gradient. "
+                    "Use torch_overrides.get_full_parameter for that weight."
+                )
+
+
+def _handles_in(module: nn.Module) -> list[FlatParamHandle]:
+    return handles_of([unit for unit in UNITS.within(module) if not unit.has_dtensors])
+
+
+class _Detour:
+    """Looks like the wrapped module, but runs ``body`` when FSDP calls it."""
+
+    def __init__(self, module: nn.Module, body: Body) -> None:
+        self._module, self._body = module, body
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
+
+    def __call__(self, tensors: list[Any]) -> Any:
+        return self._body(tensors)
