@@ -196,14 +196,14 @@ def without_erasing():
 
 
 def without_root_duties():
-    Fsdp1Unit.prepare_as_root = lambda self, args, kwargs, **_: (args, kwargs)
+    Fsdp1Unit.prepare_as_root = lambda self, args, kwargs, *_, **__: (args, kwargs)
 
 
 def without_the_entrys_input_cast():
     duties = Fsdp1Unit.prepare_as_root
 
-    def duties_but_no_cast(self, args, kwargs, **options):
-        duties(self, args, kwargs, **options)
+    def duties_but_no_cast(self, args, kwargs, *more, **options):
+        duties(self, args, kwargs, *more, **options)
         return args, kwargs
 
     Fsdp1Unit.prepare_as_root = duties_but_no_cast

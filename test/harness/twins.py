@@ -21,6 +21,7 @@ from .models import WIDTH, Net, part_of, shard
 REFUSALS = re.compile(
     r"setStorage: .* out of bounds|data is not allocated yet"
     r"|expected to be in states|Expects `BACKWARD_PRE`|Expects the handle training"
+    r"|The size of tensor a .* must match"  # an unsharded gradient is added to a sharded one
     r"|would miss a gradient"
 )
 
