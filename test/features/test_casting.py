@@ -10,7 +10,7 @@ from torch.testing._internal.common_utils import (
     run_tests,
 )
 
-from harness.case import RankTest, apis, device, standalone
+from harness.case import RankTest, apis, device, needs, standalone
 from harness.models import WIDTH, low_precision, wrap
 from harness.twins import Twins, through
 
@@ -65,6 +65,34 @@ class TestCasting(RankTest):
             twins.infer(lambda model, x: model.get_submodule(name)(x + 1e9, embed))
             self.assertEqual(runs, [torch.float64] * 2)  # once in each of the twins
             twins.train(through(name))
+
+    @needs("fsdp2")
+    def test_a_units_forward_in_generate_sees_no_torch_function_mode(self):
+        """Torch's attention would leave its fused path, and give other bits."""
+
+        class Generating(Layer):
+            def generate(self, x):
+                return self(x, note_modes)
+
+        def note_modes(layer, x):
+            has_mode.append(torch.overrides.has_torch_function([x]))
+            return x
+
+        has_mode = []
+        model = wrap(Generating(WIDTH, WIDTH).double(), 2, **low_precision(2, torch.float32))
+        model.generate(torch.ones(WIDTH, dtype=torch.float64, device=device()))
+        self.assertEqual(has_mode, [False])
+
+    def test_nor_does_an_fsdp1_unit_that_casts_its_own_inputs(self):
+        def note_modes(layer, x):
+            has_mode.append(torch.overrides.has_torch_function([x]))
+            return x
+
+        twins, name = next(parts(1))
+        unit, has_mode = twins.model.get_submodule(name), []
+        unit.mixed_precision.cast_forward_inputs = True
+        unit(twins.batches()[0], note_modes)
+        self.assertEqual(has_mode, [False])
 
     @parametrize("api", apis())
     def test_no_other_error_is_retried(self, api):

@@ -16,10 +16,10 @@ from torch.testing._internal.common_utils import (
 )
 
 import torch_overrides
-from harness.case import RankTest, apis, control, fault, needs, standalone
-from harness.models import DEFAULT, KEEP, Net, rootless, shard, wrap_blocks
+from harness.case import RankTest, apis, control, device, fault, needs, standalone
+from harness.models import DEFAULT, KEEP, WIDTH, Net, rootless, shard, wrap, wrap_blocks
 from harness.recording import collectives_of, meetings_of
-from harness.twins import Twins, assert_same_state, gathered_units, through
+from harness.twins import Twins, assert_same_state, gathered_units, through, whole
 from torch_overrides import reshard
 from torch_overrides.patching.catalog import OVERRIDES
 
@@ -139,6 +139,92 @@ class TestAfterAValidation(RankTest):
             del twins
             gc.collect(), gc.collect()
             self.assertEqual([type(each()) for each in references if each() is not None], [])
+
+
+class Clamping(nn.Linear):
+    def forward(self, x):
+        self.bias.data.clamp_(-9, 9)
+        return super().forward(x) * self.bias.data
+
+
+class LookingUp(nn.Embedding):
+    def forward(self, x):
+        return super().forward(x) if x.dtype is torch.long else x @ self.weight
+
+
+def with_head(make_head):
+    def make():
+        net = Net()
+        net.head = make_head()
+        return net
+
+    return make
+
+
+@instantiate_parametrized_tests
+class TestWhatIsNoEdit(RankTest):
+    @control
+    @needs("fsdp2")
+    def test_a_list_is_frozen_and_unfrozen_around_a_backward(self):
+        twins = Twins(2)
+        twins.train(steps=1)
+        twins.infer()
+        for model in twins:
+            params = list(model.parameters())
+            for param in params:
+                param.requires_grad_(False)
+            model(twins.batches()[0].requires_grad_()).sum().backward()
+            for param in params:
+                param.requires_grad_(True)
+        twins.train()
+
+    @control
+    def test_an_ablation_that_is_undone_through_a_views_data(self):
+        twins = Twins(1, use_orig_params=False)
+        twins.infer()
+        saved = twins.twin.head.weight.detach().clone()
+        for model in twins:
+            model.head.weight.detach()[:, :2] = 0
+        twins.infer()
+        for model in twins:
+            model.head.weight.data.copy_(saved)
+        twins.train()
+
+    @control
+    @parametrize("api", apis())
+    def test_a_look_up_that_renormalises_its_rows(self, api):
+        twins = Twins(api, with_head(lambda: LookingUp(WIDTH, WIDTH, max_norm=0.1)))
+        twins.renew_optimizers()
+        twins.infer()
+        with torch.no_grad():
+            twins.model.head(torch.arange(WIDTH, device=device()))
+        torch_overrides.reshard(twins.model)
+        twins.assert_same()
+
+    @control
+    @needs("fsdp2")
+    def test_a_forward_that_clamps_through_data_runs_twice(self):
+        twins = Twins(2, with_head(lambda: Clamping(WIDTH, WIDTH)))
+        twins.renew_optimizers()
+        twins.infer()
+        twins.train(lambda model, x: model(x) + model(-x))
+
+    @control
+    @parametrize("api", apis())
+    def test_reading_data_in_inference_mode(self, api):
+        params = list(Twins(api, **DEFAULT[api]).model.parameters())
+        with torch.inference_mode():
+            self.assertEqual([whole(each.data) for each in params], list(map(whole, params)))
+
+    @control
+    def test_reading_data_of_a_model_that_was_sharded_on_meta(self):
+        def materialise(module):
+            module.to_empty(device=device(), recurse=False).reset_parameters()
+
+        with torch.device("meta"):
+            model = wrap(nn.Linear(WIDTH, WIDTH), param_init_fn=materialise)
+        (flat_param,) = model.parameters()
+        self.assertEqual(flat_param.data, flat_param.detach())
 
 
 def features_first(twins):

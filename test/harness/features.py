@@ -25,6 +25,8 @@ FEATURES = {
     and "ignored_params" in inspect.signature(_fully_shard).parameters,
     "fsdp2_recomputes_with_casts": _fully_shard is not None
     and hasattr(fsdp._fully_shard._fsdp_state.FSDPState, "_cast_forward_inputs"),
+    "fsdp2_reshard_setters": _fully_shard is not None
+    and hasattr(fsdp.FSDPModule, "set_reshard_after_forward"),
     "fsdp2_open_groups": _fully_shard is not None
     and hasattr(fsdp._fully_shard._fsdp_state.FSDPState, "_force_complete_incomplete_states"),
     # In older releases, gloo writes the result on a thread that is not in inference mode.

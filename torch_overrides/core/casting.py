@@ -12,9 +12,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import nn
+from torch import nn, overrides
 from torch.distributed.utils import _apply_to_tensors
-from torch.overrides import TorchFunctionMode
 
 from .compile import is_tracing, traced
 from .tensors import tensors_in
@@ -37,11 +36,21 @@ def casting_where_refused(unit: Unit, module: nn.Module, inputs: object) -> Iter
         yield
 
 
+def standing_aside() -> contextlib.AbstractContextManager[object]:
+    """Suspend a caller's rule for a unit's own forward, which runs as on stock or applies it anew.
+
+    Any torch function mode turns off the fused path of torch's attention, and so changes bits.
+    """
+    if isinstance(overrides._get_current_function_mode(), _CastOnRefusal):
+        return overrides._pop_mode_temporarily()
+    return contextlib.nullcontext()
+
+
 def _floating_dtypes(values: object) -> set[torch.dtype]:
     return {tensor.dtype for tensor in tensors_in(values) if tensor.is_floating_point()}
 
 
-class _CastOnRefusal(TorchFunctionMode):
+class _CastOnRefusal(overrides.TorchFunctionMode):
     def __init__(self, unit: Unit, dtype: torch.dtype, kept_as_they_are: set[int]) -> None:
         super().__init__()
         self._unit, self._dtype, self._kept_as_they_are = unit, dtype, kept_as_they_are

@@ -20,10 +20,14 @@ from torch import nn
 from ..patching.settings import DISABLE, TIMEOUT, timeout_seconds
 from .registry import UNITS
 from .rendezvous import Attendance, Note, Rendezvous
-from .tracing import recorded
+from .tracing import log_once, recorded
 from .units import DataParallel, Unit
 
 WARN_AFTER_SECONDS = 10.0
+_REDUCED = (
+    "a backward through a layer that was called on its own averages the gradients over the ranks, "
+    "as any other does. For each rank's own gradient, use torch.autograd.grad."
+)
 
 _rendezvous: weakref.WeakKeyDictionary[dist.ProcessGroup, Rendezvous] = weakref.WeakKeyDictionary()
 _units_built: weakref.WeakKeyDictionary[object, collections.Counter[str]] = (
@@ -87,6 +91,7 @@ def meet_to_reduce(unit: Unit) -> None:
             advice,
         )
         unit.calls.has_met_to_reduce = True
+        log_once(_REDUCED)
 
 
 def compare_notes(unit: Unit, caller: str, names: list[str]) -> str | None:

@@ -23,9 +23,12 @@ generator does while its discriminator trains.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+
+import torch
 
 from ..patching.activation import ACTIVATION
+from .casting import standing_aside
 from .tensors import in_backward
 from .units import Unit
 
@@ -97,6 +100,17 @@ def resume_watching(units: Sequence[Unit]) -> None:
         watcher.resume(units)
 
 
+@contextlib.contextmanager
+def not_watching(unit: Unit) -> Iterator[None]:
+    """Pause the watch on ``unit``, unless a pass has."""
+    units = [unit] if is_between_passes(unit) else []
+    pause_watching(units)
+    try:
+        yield
+    finally:
+        resume_watching(units)
+
+
 class BackwardSetup:
     """What a forward sets up for its backward, so that it can be undone if none will follow."""
 
@@ -134,6 +148,8 @@ class ForwardPass:
         This is not in ``__init__``, because it may raise, and the pass must then still be ended.
         """
         if not self.is_recomputed:
+            if torch._C._len_torch_function_stack():
+                self.cleanup.enter_context(standing_aside())
             pause_watching(self.entry.subtree(), refresh_for="a forward of {}")
 
     def has_resharded(self) -> bool:

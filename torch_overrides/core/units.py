@@ -298,7 +298,8 @@ class ShardedWeight(abc.ABC):
     def __init__(self, unit: Unit) -> None:
         self.unit = unit
         with torch.inference_mode(False):
-            self.shard_edits, self.unsharded_edits = torch.empty(0), torch.empty(0)
+            self.shard_edits = torch.empty(0, device="cpu")
+            self.unsharded_edits = torch.empty(0, device="cpu")
         """Empty tensors whose version counters count the edits that the parameters' own miss."""
         self.data_aliases: weakref.WeakValueDictionary[int, torch.Tensor] | None = None
         """What ``parameter.data`` has returned, where FSDP1 would write over such a backup."""

@@ -36,7 +36,7 @@ from ..core.interception import (
     set_owner,
 )
 from ..core.meeting import data_parallel_around, meet, meeting_key_around, raise_together
-from ..core.passes import refresh
+from ..core.passes import not_watching, refresh
 from ..core.registry import UNITS, defines, is_wrapper, owns_weights_of, unwrapped, walk
 from ..core.tensors import (
     copy_views_of,
@@ -162,7 +162,9 @@ def run_call(unit: Unit, module: nn.Module, body: Body, tensors: list[Any], call
 
     with meeting_if_needed(unit, module, caller, "calls"):
         if unit.calls.can_run_as_on_stock():
-            output = unit.calls.run_as_on_stock(with_casts, tensors)
+            # As in a forward, what a layer does to its own weights, such as max_norm, is no edit.
+            with not_watching(unit):
+                output = unit.calls.run_as_on_stock(with_casts, tensors)
         else:
             output = unit.calls.run_inner(module, without_views, tensors)
     return announce_output(unit, output)

@@ -40,7 +40,7 @@ def _get_parameter_data(self: torch.Tensor) -> torch.Tensor:
         data = _counted_in(weight.shard_edits, data)
         if weight.data_aliases is not None:
             weight.data_aliases[id(data)] = data
-    elif (weight := weight_behind(self)) is not None:
+    elif (weight := weight_behind(self)) is not None and weight.unit.tree.running_pass is None:
         data = _counted_in(weight.unsharded_edits, data)
     return data
 
@@ -65,8 +65,9 @@ def _get_dtensor_data(self: Any) -> torch.Tensor:
         return self.detach()
     if (weight_of(self) or weight_behind(self)) is None:
         return get_data(self)
-    alias = self.detach()  # this shares the shard's counter, which no forward saves
-    alias._local_tensor = self._local_tensor.detach()
+    with torch.inference_mode(self.is_inference()):  # or the alias could not take the counter
+        alias = self.detach()  # this shares the shard's counter, which FSDP's forward never saves
+        alias._local_tensor = self._local_tensor.detach()
     return alias
 
 

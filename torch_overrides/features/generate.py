@@ -21,6 +21,7 @@ from ..core.interception import intercept, interceptors_of
 from ..core.passes import WATCHERS, Watcher, is_between_passes
 from ..core.registry import UNITS, defines, owns_weights_of
 from ..core.tensors import copy_views_of
+from ..core.tracing import log_once
 from ..core.units import Unit
 from ..patching.activation import ACTIVATION
 from ..patching.patcher import Patcher, temporarily
@@ -30,6 +31,11 @@ from .calls import (
     meet_for,
     prepare_for_call,
     run_call,
+)
+
+_LOW_PRECISION = (
+    "generate() has read a sharded weight as an attribute, and got the whole one in the dtype of "
+    "mixed precision. Where stock torch shows the shard's dtype, take that from parameters()."
 )
 
 
@@ -120,6 +126,8 @@ class _Generation(Watcher):
     def _read_whole(self, module: nn.Module, name: str) -> torch.Tensor:
         def read(_: list[Any]) -> torch.Tensor:
             weight = self._read[id(module), name] = getattr(module, name)
+            if weight.dtype != self._unit.sharded_params()[0].dtype:
+                log_once(_LOW_PRECISION)
             # A backward would reach what saved the weight before any hook that unshards it.
             return weight.clone() if torch.is_grad_enabled() else weight
 

@@ -13,6 +13,7 @@ No weight is read until something has changed.
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Sequence
 
 import torch
@@ -35,6 +36,9 @@ _WRITTEN_BACK = (
     "an edit of a weight that a forward had left unsharded has been written to its shard, so make "
     "it on every rank alike. On FSDP2, call unshard() before an edit that reshard() is to drop."
 )
+_refrozen: weakref.WeakKeyDictionary[Unit, list[bool]] = weakref.WeakKeyDictionary()
+"""The units that were frozen or unfrozen while kept, each with its weights' ``requires_grad``.
+The program may hold their unsharded parameters, and undo that after they have resharded."""
 
 
 def install(patcher: Patcher) -> None:
@@ -67,6 +71,8 @@ class _StaleWeights(Watcher):
         for unit in units:
             if unit.versions is not None:
                 unit.versions.pause()
+            elif _refrozen and unit in _refrozen:
+                _share_requires_grad(unit, _refrozen[unit])
 
     def refresh(self, units: Sequence[Unit], purpose: str) -> None:
         state_dicts.write_back(units)
@@ -97,6 +103,7 @@ class Versions:
         self._unit = unit
         self._edited_shards: set[int] = set()
         self._edited_params: set[int] = set()
+        self._written_back: set[int] = set()
         self._shard_counts = unit.count_shard_edits()
         self._param_counts: list[object] | None = None
         """None while FSDP is using the unit, and changes the counts itself."""
@@ -106,6 +113,8 @@ class Versions:
         unit.announce_reshard()
         if unit.has_dtensors:
             self._trainable = [shard.requires_grad for shard in unit.sharded_params()]
+            if unit in _refrozen:
+                _refrozen[unit] = self._trainable
             data_attribute.follow_unsharded(unit)
 
     def pause(self) -> None:
@@ -115,21 +124,17 @@ class Versions:
         self._param_counts = None
 
     def resume(self) -> None:
-        unit = self._unit
-        self._look()
+        self._shard_counts = self._look()
         if not torch.is_grad_enabled() and not in_backward():
             optimizers.clear_shards_in_zero_grad(self._unit)
-        self._shard_counts, self._param_counts = (
-            unit.count_shard_edits(),
-            unit.count_edits(),
-        )
+        self._param_counts = self._unit.count_edits()
 
     def is_stale(self) -> bool:
         self._look()
         return bool(self._edited_shards)
 
-    def _look(self) -> None:
-        """Record what has changed since the counts were noted."""
+    def _look(self) -> list[tuple[object, object]]:
+        """Record what has changed since the counts were noted, and return the shards' counts."""
         unit, is_paused = self._unit, self._param_counts is None
         if (counts := unit.count_shard_edits()) != self._shard_counts:
             is_in_use = is_paused or unit.is_prefetched()
@@ -137,7 +142,7 @@ class Versions:
                 if now[0] != before[0] or (now[1] != before[1] and not is_in_use):
                     self._edited_shards.add(position)
         if is_paused or unit.is_unsharded_by_user:  # edits after unshard() are dropped
-            return
+            return counts
         if (param_counts := unit.count_edits()) != self._param_counts:
             pairs = enumerate(zip(param_counts, self._param_counts or ()))
             self._edited_params.update(
@@ -145,17 +150,8 @@ class Versions:
             )
             self._param_counts = param_counts
         if self._trainable:
-            self._share_requires_grad()
-
-    def _share_requires_grad(self) -> None:
-        """Freezing either a shard or its unsharded parameter freezes both."""
-        unit = self._unit
-        for position, pair in enumerate(zip(unit.sharded_params(), unit.unsharded_params())):
-            if pair[1] is not None and pair[0].requires_grad != pair[1].requires_grad:
-                self._trainable[position] = not self._trainable[position]
-                for param in pair:
-                    param.requires_grad_(self._trainable[position])  # type: ignore[union-attr]
-            self._trainable[position] = pair[0].requires_grad
+            _share_requires_grad(self._unit, self._trainable)
+        return counts
 
     def end(self) -> None:
         optimizers.restore_zero_grad(self._unit)
@@ -168,6 +164,9 @@ class Versions:
         Unless ``is_final``, such an edit is left for later, since the program may yet undo it.
         """
         self._look()
+        if is_final and not self._edited_shards:
+            # No counter may show that an edit was undone, as through ``.data`` of an FSDP1 view.
+            self._edited_params |= self._written_back
         problems = {
             position: self._write_back(position) for position in sorted(self._edited_params)
         }
@@ -199,5 +198,15 @@ class Versions:
             return None if is_unchanged else f"in {edited.dtype}, which would round the edit"
         with torch.inference_mode(shard.is_inference()):
             shard.copy_(edited)
+        self._written_back.add(position)
         log_once(_WRITTEN_BACK)
         return None
+
+
+def _share_requires_grad(unit: Unit, trainable: list[bool]) -> None:
+    """Freezing either a shard or its unsharded parameter freezes both. Update ``trainable``."""
+    for position, (shard, param) in enumerate(zip(unit.sharded_params(), unit.unsharded_params())):
+        if param is not None and shard.requires_grad != param.requires_grad:
+            shard.requires_grad = param.requires_grad = not trainable[position]
+            _refrozen[unit] = trainable
+        trainable[position] = shard.requires_grad

@@ -122,7 +122,7 @@ def _enter(original: Function, unit: Fsdp1Unit, args: Any, kwargs: Any) -> Any:
             if casts:
                 _note_entry_dtypes(unit, (args, kwargs))
             args, kwargs = unit.prepare_as_root(args, kwargs, casts)
-            if not casts:
+            if not (casts or fsdp.mixed_precision.cast_forward_inputs):
                 forward.cleanup.enter_context(casting_where_refused(unit, fsdp, (args, kwargs)))
         with passing_on_writes(given, (args, kwargs)):
             return original(fsdp, *args, **kwargs)

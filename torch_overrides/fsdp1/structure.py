@@ -15,7 +15,7 @@ from torch.distributed.fsdp._flat_param import FlatParamHandle
 
 from ..core import originals
 from ..core.meeting import number_unit
-from ..core.passes import is_between_passes, pause_watching, resume_watching
+from ..core.passes import is_between_passes, not_watching, pause_watching, resume_watching
 from ..core.registry import UNITS
 from ..core.units import Memo
 from ..patching.patcher import Function, Patcher, temporarily
@@ -138,12 +138,9 @@ def _notice_conversion(original: Function) -> Function:
             # Or torch would hand the last step's gradient back to parameters that were zeroed.
             self._handle._reset_flat_param_grad_info_if_needed()
         unit = self.__dict__.get(UNIT)
-        units = [unit] if unit is not None and is_between_passes(unit) else []
-        pause_watching(units)  # torch assigns to each parameter's .data, even if nothing changes
-        try:
+        # Torch assigns to each parameter's .data, even if nothing changes.
+        with contextlib.nullcontext() if unit is None else not_watching(unit):
             return original(self, *args, **kwargs)
-        finally:
-            resume_watching(units)
 
     return _apply
 
