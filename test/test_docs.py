@@ -122,10 +122,24 @@ class TestDocsCode(RankTest):
         model = run_page("patches/ISSUE.md", device=device())["model"]
         self.assertFalse(model[0]._get_fsdp_state()._is_root)
 
+    @fault("`_is_root` should not have been set")
+    def test_the_readmes_program(self):
+        names = run_page("README.md", "The error", device=device())
+        self.assertEqual(names["saved"]["weight"].shape, (8, 8))
+        self.assertTrue(names["model"].check_is_root())
+
     @control
-    def test_readme(self):
+    def test_the_readmes_program_fails_as_it_says(self):
+        torch_overrides.revert()
+        error = re.search("^AssertionError: (.*)", (ROOT / "README.md").read_text(), re.MULTILINE)
+        with self.assertRaisesRegex(AssertionError, error[1]):
+            run_page("README.md", "The error", device=device())
+
+    @control
+    def test_the_readmes_remedy(self):
+        torch_overrides.revert()
         twins = Twins()
-        run_page("README.md", model=twins.model)
+        run_page("README.md", "Without installing anything", model=twins.model)
         twins.assert_same_state("encoder")
         twins.train()
 

@@ -1,6 +1,7 @@
 """What docs/errors.md lists as not fixed fails as it says, and each remedy works."""
 
 import functools
+import math
 import types
 
 import pytest
@@ -105,6 +106,38 @@ class TestRemedies(RankTest):
         self.assertEqual(names["norm"], twins.twin.head.weight.norm().item())
         if self.rank == 0:
             assert_same_state(torch.load(path, map_location=device()), twins.twin.state_dict())
+
+    @parametrize("api", apis())
+    def test_adding_a_plain_tensor_to_a_shard(self, api):
+        twins, delta = Twins(api, **DEFAULT[api]), torch.eye(WIDTH, device=device())
+        words = "must match the size" if api == 1 else "mixed torch.Tensor and DTensor"
+        with self.fails_with(words), torch.no_grad():
+            twins.model.head.weight.add_(delta)
+        for model in twins:
+            remedy("Adding a plain tensor to a shard", model=model, delta=delta)
+        twins.train()
+
+    def test_an_initialiser_after_wrapping(self):
+        twins = Twins(1, use_orig_params=False)
+        # Writing to that weight may crash the process, so this only shows that it has no memory.
+        self.assertEqual(twins.model.head.weight.untyped_storage().size(), 0)
+        for model in twins:
+            torch.manual_seed(self.rank if model is twins.model else 0)
+            remedy("Your own initialiser after wrapping", model=model)
+        twins.train()
+
+    def test_clipping_master_copies(self):
+        twins = Twins(1, use_orig_params=False)
+        twins.backward()
+        norms = []
+        for model in twins:
+            masters = [param.detach().clone() for param in model.parameters()]
+            remedy("Clipping master copies", model=model, masters=masters)
+            norms.append(nn.utils.clip_grad_norm_(masters, 1e9).item())
+        own_norms = from_every_rank(norms[0])
+        self.assertNotEqual(*own_norms)  # so clipping them would scale each rank differently
+        self.assertEqual((math.hypot(*own_norms), norms[1]), (0.01, 0.01), atol=1e-6, rtol=0)
+        twins.assert_same()
 
     def test_editing_a_state_dict(self):
         twins = Twins()

@@ -41,6 +41,14 @@ def test_what_is_replaced_outside_torch_distributed(footprint):
     assert without(footprint["revert"], skip_list) == set()
 
 
+def test_the_readme_lists_just_these():
+    section = (ROOT / "README.md").read_text().split("## What the import replaces")[1]
+    first_column = re.findall(r"^\| (.*?) \|", section.split("\n## ")[0], re.MULTILINE)
+    listed = set(re.findall("`(.*?)`", " ".join(first_column)))
+    # DTensor is in torch.distributed, but programs use it without FSDP too.
+    assert listed == {"DTensor.data", *(re.sub(r"^[a-z_.]*\.", "", name) for name in ALLOWED)}
+
+
 @pytest.mark.slow
 def test_nothing_scans_the_heap(footprint):
     assert footprint["scans"] == []
