@@ -236,11 +236,12 @@ class Unit(abc.ABC):
             self.versions.write_back()
 
     @abc.abstractmethod
-    def count_shard_edits(self) -> list[tuple[object, object]]:
-        """Return two values for each of ``weights``, which change as its shard is edited.
+    def count_shard_edits(self) -> list[object]:
+        """Return, for each of ``weights``, what changes as its shard is edited, and in no pass."""
 
-        The first also holds across a pass. The second is changed by FSDP itself.
-        """
+    def count_shard_edits_between_passes(self) -> list[object]:
+        """As ``count_shard_edits``, for the edits that look like what FSDP does in a pass."""
+        return []
 
     @abc.abstractmethod
     def count_edits(self) -> list[object]:

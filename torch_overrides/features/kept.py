@@ -15,6 +15,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -96,6 +97,17 @@ class _StaleWeights(Watcher):
             unit.versions.resume()
 
 
+class _Counts(NamedTuple):
+    shards: list[object]
+    params: list[object]
+
+
+def _changed(before: list[object], now: list[object]) -> set[int]:
+    if now == before:
+        return set()
+    return {position for position, pair in enumerate(zip(before, now)) if pair[0] != pair[1]}
+
+
 class Versions:
     """What has been edited in one unit since it was all-gathered, by position in its weights."""
 
@@ -105,8 +117,9 @@ class Versions:
         self._edited_params: set[int] = set()
         self._written_back: set[int] = set()
         self._shard_counts = unit.count_shard_edits()
-        self._param_counts: list[object] | None = None
-        """None while FSDP is using the unit, and changes the counts itself."""
+        self._between_passes: _Counts | None = None
+        """None while FSDP is using the unit, and changes these counts itself."""
+        self._may_have_gradients = True
         self._trainable: list[bool] = []
         """Whether each of FSDP2's weights required a gradient at the last look."""
         optimizers.ALL_VERSIONS.add(self)
@@ -118,40 +131,43 @@ class Versions:
             data_attribute.follow_unsharded(unit)
 
     def pause(self) -> None:
-        self._look()
+        self._look_between_passes()
         if self._edited_params:
             self.write_back(is_final=False)
-        self._param_counts = None
+        self._between_passes = None
 
     def resume(self) -> None:
-        self._shard_counts = self._look()
-        if not torch.is_grad_enabled() and not in_backward():
-            optimizers.clear_shards_in_zero_grad(self._unit)
-        self._param_counts = self._unit.count_edits()
+        unit = self._unit
+        self._look_between_passes()
+        self._between_passes = _Counts(unit.count_shard_edits_between_passes(), unit.count_edits())
+        if torch.is_grad_enabled() or in_backward():
+            self._may_have_gradients = True
+        elif self._may_have_gradients:
+            self._may_have_gradients = False
+            optimizers.clear_shards_in_zero_grad(unit)
 
     def is_stale(self) -> bool:
         self._look()
         return bool(self._edited_shards)
 
-    def _look(self) -> list[tuple[object, object]]:
-        """Record what has changed since the counts were noted, and return the shards' counts."""
-        unit, is_paused = self._unit, self._param_counts is None
-        if (counts := unit.count_shard_edits()) != self._shard_counts:
-            is_in_use = is_paused or unit.is_prefetched()
-            for position, (now, before) in enumerate(zip(counts, self._shard_counts)):
-                if now[0] != before[0] or (now[1] != before[1] and not is_in_use):
-                    self._edited_shards.add(position)
-        if is_paused or unit.is_unsharded_by_user:  # edits after unshard() are dropped
-            return counts
-        if (param_counts := unit.count_edits()) != self._param_counts:
-            pairs = enumerate(zip(param_counts, self._param_counts or ()))
-            self._edited_params.update(
-                position for position, (now, before) in pairs if now != before
-            )
-            self._param_counts = param_counts
+    def _look(self) -> None:
+        """Record what has changed since the counts were noted."""
+        self._edited_shards |= _changed(self._shard_counts, self._unit.count_shard_edits())
+        self._look_between_passes()
+
+    def _look_between_passes(self) -> None:
+        unit, noted = self._unit, self._between_passes
+        if noted is None:
+            return
+        if not unit.is_prefetched():
+            self._edited_shards |= _changed(noted.shards, unit.count_shard_edits_between_passes())
+        if unit.is_unsharded_by_user:  # edits after unshard() are dropped
+            return
+        counts = unit.count_edits()
+        self._edited_params |= _changed(noted.params, counts)
+        noted.params[:] = counts
         if self._trainable:
-            _share_requires_grad(self._unit, self._trainable)
-        return counts
+            _share_requires_grad(unit, self._trainable)
 
     def end(self) -> None:
         optimizers.restore_zero_grad(self._unit)

@@ -22,20 +22,23 @@ def announce_reshard(unit: Fsdp1Unit) -> None:
     handle.__dict__["_free_unsharded_flat_param"] = free
 
 
-def count_shard_edits(unit: Fsdp1Unit) -> list[tuple[object, object]]:
-    flat_param, weights = unit.fsdp._handle.flat_param, unit.weights
+def count_shard_edits(unit: Fsdp1Unit) -> list[object]:
+    params, weights = unit.fsdp._handle.flat_param._params, unit.weights
+    if params is None:
+        return [weights[0].shard_edits._version] * len(weights)
+    return [
+        (weight.shard_edits._version, param.is_inference() or param._version)
+        for weight, param in zip(weights, params)
+    ]
+
+
+def count_shard_edits_between_passes(unit: Fsdp1Unit) -> list[object]:
+    flat_param = unit.fsdp._handle.flat_param
     if flat_param._params is None:
         # A forward that edits its weights, as an embedding with max_norm does, counts here too.
-        in_place = (version_of(flat_param), flat_param.untyped_storage())
-        return [(weights[0].shard_edits._version, in_place)] * len(weights)
+        return [(version_of(flat_param), flat_param.untyped_storage())] * len(unit.weights)
     # An assignment to ``.data`` shows in the storage, also where the shard is empty.
-    return [
-        (
-            (weight.shard_edits._version, param.is_inference() or param._version),
-            param.untyped_storage(),
-        )
-        for weight, param in zip(weights, flat_param._params)
-    ]
+    return [param.untyped_storage() for param in flat_param._params]
 
 
 def count_edits(unit: Fsdp1Unit) -> list[object]:

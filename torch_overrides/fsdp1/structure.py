@@ -33,6 +33,7 @@ class _CompleteUnit(Fsdp1Unit):
 
     announce_reshard = edit_counts.announce_reshard
     count_shard_edits = edit_counts.count_shard_edits
+    count_shard_edits_between_passes = edit_counts.count_shard_edits_between_passes
     count_edits = edit_counts.count_edits
     all_gather = full_params.all_gather
     bypassing_fsdp = full_params.bypassing_fsdp

@@ -35,12 +35,12 @@ def stop_announcing_reshards(unit: Fsdp2Unit) -> None:
         param_group.__dict__.pop(name, None)
 
 
-def count_shard_edits(unit: Fsdp2Unit) -> list[tuple[object, object]]:
-    counts: list[tuple[object, object]] = []
+def count_shard_edits(unit: Fsdp2Unit) -> list[object]:
+    counts: list[object] = []
     for weight in unit.weights:
         shard: Any = weight.param.sharded_param
         own = shard.is_inference() or (shard._version, shard._local_tensor._version)
-        counts.append(((weight.shard_edits._version, own, id(shard)), None))
+        counts.append((weight.shard_edits._version, own, id(shard)))
     return counts
 
 
