@@ -19,7 +19,7 @@ ON_SIMULATED_STREAMS = [
     "test/features/test_methods.py",
     "test/features/test_freshness.py",
     "test/features/test_averaging.py",
-    "test/features/make_root/test_make_root.py",
+    "test/features/test_make_root.py",
 ]
 VERSIONS = ["2.2.2", "2.4.1", "2.6.0", "2.9.1", "2.11.0", DEVELOPMENT_RELEASE, BASE_RELEASE]
 # conda-forge has CPU builds of these; PyPI's need gigabytes of CUDA libraries.
