@@ -82,7 +82,9 @@ def _recording_kernel(name):
         tensors = filter(torch.is_tensor, tree_flatten((args, kwargs))[0])
         sizes = ", ".join(_size_of(each, name) for each in tensors)
         lines.append(f"{COLLECTIVE} {name}: {sizes}")
-        return operator._op_dk(torch._C.DispatchKey.CPU, *args, **kwargs)
+        # A torch function mode would send the operator here again, to be recorded twice.
+        with torch._C.DisableTorchFunction():
+            return operator._op_dk(torch._C.DispatchKey.CPU, *args, **kwargs)
 
     return kernel
 
