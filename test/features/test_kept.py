@@ -214,7 +214,8 @@ class TestWhatIsNoEdit(RankTest):
     def test_reading_data_in_inference_mode(self, api):
         params = list(Twins(api, **DEFAULT[api]).model.parameters())
         with torch.inference_mode():
-            self.assertEqual([whole(each.data) for each in params], list(map(whole, params)))
+            values = [each.data for each in params]
+        self.assertEqual(list(map(whole, values)), list(map(whole, params)))
 
     @control
     def test_reading_data_of_a_model_that_was_sharded_on_meta(self):
