@@ -20,7 +20,7 @@ from ..core.units import weight_of
 from ..patching.patcher import Function, Patcher, require, temporarily
 from . import backward
 from .handles import handles_of, needs_unshard, reshards_after_forward
-from .summon import forward_in_a_summon
+from .summoned_forward import forward_in_a_summon
 from .unit import UNIT, Fsdp1Unit
 
 if TYPE_CHECKING:

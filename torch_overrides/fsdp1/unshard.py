@@ -57,15 +57,18 @@ def _unshard_after_reducing(original: Function) -> Function:
                 _unshard(state, handle, unshard_stream, pre_unshard_stream)
                 return
         # At a unit's second unshard in one backward, its first reduction may still be writing.
-        is_reducing = handle.flat_param._post_backward_called  # type: ignore[attr-defined]
+        is_writing = handle.flat_param._post_backward_called  # type: ignore[attr-defined]
+        # A loss beside an inner call may have written a shard's gradient, which torch reads here.
+        unit = state.__dict__.get(UNIT)
+        is_writing |= unit is not None and unit.calls.has_had_inner_calls and in_backward()
         # Torch zeroes the gradients of frozen and cleared parameters, and nothing waits for that.
         may_zero = handle.flat_param.grad is not None and not handle._offload_params
-        if not (is_reducing or may_zero):
+        if not (is_writing or may_zero):
             original(state, handle, unshard_stream, pre_unshard_stream)
             return
         compute = state._device_handle.current_stream()
         gradient_streams = (compute, state._post_backward_stream, state._all_reduce_stream)
-        order_streams(first=gradient_streams if is_reducing else (), then=[pre_unshard_stream])
+        order_streams(first=gradient_streams if is_writing else (), then=[pre_unshard_stream])
         original(state, handle, unshard_stream, pre_unshard_stream)
         order_streams(first=[pre_unshard_stream], then=gradient_streams)
 

@@ -76,7 +76,7 @@ OVERRIDES = (
     Override(
         "fsdp1_summon",
         "inference inside summon_full_params scrambles the weights",
-        "fsdp1.summon:install",
+        "fsdp1.summoned_forward:install",
         wraps="",
         remove_when="torch's forward leaves a summoned unit summoned",
         needs=("fsdp1_entry",),
