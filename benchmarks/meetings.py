@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch.distributed as dist
 
@@ -38,7 +38,7 @@ class CountingClient:
 
 
 def start_job(server: dist.TCPStore, ranks: list[int]) -> list[Rendezvous]:
-    return [Rendezvous(CountingClient(server), ranks, rank) for rank in ranks]
+    return [Rendezvous(cast("dist.Store", CountingClient(server)), ranks, rank) for rank in ranks]
 
 
 def attend_together(
@@ -58,8 +58,9 @@ def store_operations(ranks: int, absent: int) -> list[Operations]:
     server = start_store()
     job = start_job(server, list(range(ranks)))
     assert not any(each.missing for each in attend_together(job, timeout=60))
-    for each in job:
-        each.store.polls = each.store.others = 0
+    clients = [cast("CountingClient", each.store) for each in job]
+    for client in clients:
+        client.polls = client.others = 0
     outcomes = attend_together(job[absent:], timeout=3 if absent else 60)
     assert all(each.missing == list(range(absent)) for each in outcomes)
-    return [Operations(each.store.polls, each.store.others) for each in job[absent:]]
+    return [Operations(client.polls, client.others) for client in clients[absent:]]

@@ -53,7 +53,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser.parse_args(argv)
     if arguments.command == "status":
         return print_status(arguments.json)
-    from .selfcheck.runner import check
+    from .selfcheck import check
 
     return check(arguments.device)
 

@@ -14,7 +14,7 @@ from torch.distributed.fsdp import _runtime_utils
 from harness import IS_QUICK
 from harness.case import needs
 from harness.processes import ROOT
-from torch_overrides.core.passes import BackwardSetup
+from torch_overrides.core.entry import BackwardSetup
 from torch_overrides.fsdp1.unit import Fsdp1Unit
 
 pytestmark = pytest.mark.standalone

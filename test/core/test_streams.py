@@ -111,17 +111,17 @@ def adopt_while_reducing():
 
 # For each file of ours that orders streams, the programs that race without one of its calls.
 RACY = {
-    "fsdp1/unshard.py": [
+    "fsdp1/collectives.py": [
         lambda: reopen_a_unit(use_orig_params=True),
         lambda: reopen_a_unit(sharding_strategy=ShardingStrategy.NO_SHARD),
         infer_before_the_step,
     ],
     "fsdp1/forward.py": [keep_an_unused_prefetch],
-    "fsdp1/stand_in.py": [lambda: write_inside_forward(1)],
+    "fsdp1/inner_calls.py": [lambda: write_inside_forward(1)],
     "fsdp1/summon.py": [infer_in_a_summon],
-    "fsdp2/backward.py": [prefetch_for_another_backward],
-    "fsdp2/param_groups.py": [drop_a_stale_prefetch, adopt_while_reducing],
-    "fsdp2/stand_in.py": [lambda: write_inside_forward(2)],
+    "fsdp2/passes.py": [prefetch_for_another_backward],
+    "fsdp2/weights.py": [drop_a_stale_prefetch, adopt_while_reducing],
+    "fsdp2/inner_calls.py": [lambda: write_inside_forward(2)],
 }
 
 
@@ -130,7 +130,7 @@ def our_waits(api):
     return [
         (str(path), number)
         for path in sorted(Path(PACKAGE).rglob("*.py"))
-        if path.parent.name != f"fsdp{3 - api}" and path.name not in ("streams.py", "cpu_shims.py")
+        if path.parent.name != f"fsdp{3 - api}" and path.name not in ("tensors.py", "ranks.py")
         for number, line in enumerate(path.read_text().splitlines(), start=1)
         if call.match(line)
     ]

@@ -25,7 +25,7 @@ from torch.distributed.fsdp import _flat_param, _runtime_utils
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import torch_overrides
-from torch_overrides.core import streams as our_streams
+from torch_overrides.core.tensors import order_streams
 
 PACKAGE = os.path.dirname(torch_overrides.__file__)
 
@@ -175,7 +175,7 @@ class Checker(TorchDispatchMode):
 
     def is_removed(self):
         frame = sys._getframe(2)
-        if frame.f_code.co_filename == our_streams.__file__:
+        if frame.f_code is order_streams.__code__:
             frame = frame.f_back
         return (frame.f_code.co_filename, frame.f_lineno) == self._removed
 

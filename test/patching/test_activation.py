@@ -96,12 +96,12 @@ def test_dynamo_imported_before_fsdp_skips_our_wrappers_and_traces_state_dict():
 @pytest.mark.slow
 def test_a_name_for_torchs_clipping_that_was_taken_before_the_import():
     run_code("""
-        import sys, torch
-        from torch.nn.utils import clip_grad_norm_
+        import functools, sys, torch
+        clip = functools.partial(torch.nn.utils.clip_grad_norm_, max_norm=1)
         import torch_overrides, torch.distributed.fsdp
         files = []
         sys.setprofile(lambda frame, *_: files.append(frame.f_code.co_filename))
-        clip_grad_norm_([], 1)
+        clip([])
         sys.setprofile(None)
         assert any("features/clipping" in each for each in files)
     """)
@@ -222,11 +222,11 @@ def test_status_says_why_not():
 
 @pytest.mark.slow
 def test_check_fails_while_a_fault_remains(monkeypatch, capsys):
-    from torch_overrides.selfcheck import runner
+    from torch_overrides import selfcheck
 
-    stock = runner._run_ranks(patched=False)
-    monkeypatch.setattr(runner, "_run_ranks", lambda *_: stock)
-    assert runner.check() == 1
+    stock = selfcheck._run_ranks(patched=False)
+    monkeypatch.setattr(selfcheck, "_run_ranks", lambda *_: stock)
+    assert selfcheck.check() == 1
     assert set(stock[0].values()) - {"ok"} and "faults remain" in capsys.readouterr().out
 
 

@@ -15,8 +15,8 @@ import torch
 from torch import nn, overrides
 from torch.distributed.utils import _apply_to_tensors
 
-from .compile import is_tracing, traced
-from .tensors import tensors_in
+from ..patching.patcher import traced
+from .tensors import is_tracing, tensors_in
 from .units import Unit
 
 _DTYPE_ERROR = re.compile(r"dtype|scalar type|input type|type promot", re.IGNORECASE)
@@ -58,7 +58,7 @@ class _CastOnRefusal(overrides.TorchFunctionMode):
     @traced
     def __torch_function__(
         self, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
-    ) -> Any:
+    ) -> object:
         if is_tracing():
             return func(*args, **(kwargs or {}))
         try:
@@ -73,12 +73,12 @@ class _CastOnRefusal(overrides.TorchFunctionMode):
                 raise  # the operation writes in place, and would have changed only a copy
             return result
 
-    def cast_for_an_rnn(self, rnn: nn.Module, args: Any) -> Any:
+    def cast_for_an_rnn(self, rnn: nn.Module, args: Any) -> object:
         autocasts = torch.is_autocast_enabled() or torch.is_autocast_cpu_enabled()
         is_low = next(iter(rnn.all_weights[0])).dtype == self._dtype  # type: ignore[index]
         return self._cast(args)[0] if is_low and not autocasts else None
 
-    def _cast(self, operands: Any) -> tuple[Any, list[torch.Tensor]]:
+    def _cast(self, operands: object) -> tuple[Any, list[torch.Tensor]]:
         """Return ``operands`` in low precision, and the copies that this took."""
         copies, records_gradients = [], torch.is_grad_enabled()
 

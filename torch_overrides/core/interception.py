@@ -15,25 +15,33 @@ import functools
 import inspect
 import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from inspect import Parameter
 from typing import Any, NamedTuple
 
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from ..patching.activation import ACTIVATION
-from ..patching.patcher import Function
-from .calling import Body
-from .compile import is_tracing, traced
-from .signatures import with_parameters_of
-from .tensors import call_with_tensors_apart
-from .units import Unit, UnitRef
+from ..patching.patcher import Function, traced, traced_code
+from .tensors import call_with_tensors_apart, is_tracing
+from .units import Body, Unit, UnitRef
 
-Handler = Callable[[nn.Module, Body, list[Any]], Any]
+Handler = Callable[[nn.Module, Body, list[object]], object]
 
 _CALL_HANDLER = "_overrides_call_handler"
 _intercepted: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 """The modules that have interceptors, by id, so that ``revert()`` can find them."""
+_STARS: dict[object, str] = {Parameter.VAR_POSITIONAL: "*", Parameter.VAR_KEYWORD: "**"}
+FORWARD_TABLES = ("_forward_pre_hooks", "_forward_hooks")
+TABLES = (
+    *FORWARD_TABLES,
+    "_state_dict_pre_hooks",
+    "_state_dict_hooks",
+    "_load_state_dict_pre_hooks",
+    "_load_state_dict_post_hooks",
+)
+_SHARDING_CODE = ("torch_overrides.", "torch.distributed.fsdp._fully_shard.")
 
 
 class _CallHandler:
@@ -47,7 +55,7 @@ class _CallHandler:
 
 
 @traced
-def _call_impl(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+def _call_impl(module: nn.Module, /, *args: object, **kwargs: object) -> object:
     call = type(module)._call_impl
     if is_tracing() or (found := module.__dict__.get(_CALL_HANDLER)) is None:
         return call(module, *args, **kwargs)
@@ -61,7 +69,7 @@ class Interception(NamedTuple):
 
     function: Function
     handler: Handler
-    previous: Any
+    previous: object
     """What the module's ``__dict__`` had under the method's name before, if anything."""
 
 
@@ -76,7 +84,7 @@ def _make_function(name: str, shown: Function, handler: Handler, find: Function)
     """
 
     @traced
-    def function(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    def function(module: nn.Module, /, *args: object, **kwargs: object) -> object:
         if is_tracing() and handler not in ALWAYS_HANDLED:
             return find(module)(*args, **kwargs)
         found = module.__dict__.get(_CALL_HANDLER)
@@ -86,7 +94,7 @@ def _make_function(name: str, shown: Function, handler: Handler, find: Function)
         return call_with_tensors_apart(handler, module, find(module), args, kwargs)
 
     if not name.startswith("_") and inspect.isfunction(shown):
-        function = with_parameters_of(shown, function)
+        function = _with_parameters_of(shown, function)
     functools.update_wrapper(function, shown).__name__ = name
     return function
 
@@ -188,7 +196,7 @@ def remove_interceptors(attributes: dict[str, Any], only: str | None = None) -> 
             attributes.pop(name, None)
 
 
-def __getstate__(module: nn.Module) -> Any:
+def __getstate__(module: nn.Module) -> object:
     """Leave the interceptors out of copies and pickles."""
     state = type(module).__getstate__(module)
     if isinstance(state, dict):
@@ -225,3 +233,53 @@ def _attach(parent: nn.Module, name: str, module: nn.Module | None) -> None:
     if name == "_orig_mod" and found is not None and "_call_impl" in vars(module):
         # torch.compile's wrapper traces the module's call, and so goes past its interceptor.
         intercept_call(parent, found.handler, found.owner)
+
+
+def _with_parameters_of(model: Function, target: Function) -> Function:
+    """Return a function that takes what ``model`` takes, and passes it on to ``target``.
+
+    ``functools.wraps`` is not enough: trainers choose the columns of a batch by ``forward``'s
+    ``__code__.co_varnames`` or ``inspect.getfullargspec``, and neither looks through a wrapper.
+    """
+    bare = types.FunctionType(model.__code__, {}, closure=model.__closure__)
+    code = _forwarding_code(inspect.signature(bare))
+    # TorchScript reads the source of ``model``, but looks for its names in these globals.
+    function = types.FunctionType(
+        code, model.__globals__, None, model.__defaults__, (types.CellType(target),)
+    )
+    function.__kwdefaults__ = model.__kwdefaults__
+    return function
+
+
+@functools.cache
+def _forwarding_code(signature: inspect.Signature) -> types.CodeType:
+    passed = [
+        f"{name}={name}"
+        if each.kind is Parameter.KEYWORD_ONLY
+        else _STARS.get(each.kind, "") + name
+        for name, each in signature.parameters.items()
+    ]
+    source = f"lambda _target: lambda {str(signature)[1:-1]}: _target({', '.join(passed)})"
+    return traced_code(eval(compile(source, "<torch_overrides>", "eval"))(None).__code__)
+
+
+# Telling the hooks that sharding added to a module from the user's own
+
+
+def function_of(hook: Function) -> Function:
+    return getattr(hook, "func", hook)  # a functools.partial has no name of its own
+
+
+def sharding_hooks(
+    module: nn.Module, tables: tuple[str, ...] = TABLES
+) -> Iterator[tuple[dict[int, Any], int]]:
+    """Yield the table and the key of each hook that fully_shard or this package put there."""
+    for table in (getattr(module, name) for name in tables):
+        for key, hook in list(table.items()):
+            if _source_of(hook).startswith(_SHARDING_CODE):
+                yield table, key
+
+
+def _source_of(hook: Function) -> str:
+    """Return the name of the Python module that defines ``hook``."""
+    return getattr(function_of(hook), "__module__", None) or ""

@@ -9,15 +9,21 @@ from __future__ import annotations
 import collections
 import json
 import logging
+import sys
+import sysconfig
+import threading
+import traceback
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
-from ..patching.settings import DISABLE, TIMEOUT, timeout_seconds
+from ..patching.activation import ACTIVATION
+from ..patching.settings import CHECK_RANKS, DISABLE, TIMEOUT, timeout_seconds
 from .registry import UNITS
 from .rendezvous import Attendance, Note, Rendezvous
 from .tracing import log_once, recorded
@@ -37,6 +43,10 @@ _units_built: weakref.WeakKeyDictionary[object, collections.Counter[str]] = (
 
 Excuse = Callable[[], bool]
 """Returns whether some rank has a good reason not to come to a meeting."""
+_TORCH_AND_OUR_FOLDERS = tuple(
+    f"{Path(path).parent}/" for path in (torch.__file__, Path(__file__).parent)
+)
+_LIBRARY_FOLDERS = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib"))
 
 
 class CalledOff(Exception):
@@ -54,23 +64,22 @@ def number_unit(module: torch.nn.Module, process_group: object) -> str:
 
 
 def meet(
-    process_groups: Iterable[dist.ProcessGroup],
-    device: torch.device,
+    ranks: DataParallel,
     key: str,
     caller: str,
     override: str,
     advice: str = "",
     unless: Excuse | None = None,
 ) -> None:
-    """Return once all ranks of ``process_groups`` have called this with the same ``key``.
+    """Return once all the ``ranks`` have called this with the same ``key``.
 
     Raise RuntimeError on a timeout. Its message names the operation ``caller`` and the ``override``
     that the user could disable, and ends with ``advice``.
 
     Raise ``CalledOff`` as soon as ``unless()`` says that a rank has a good reason not to come.
     """
-    for process_group in dict.fromkeys(process_groups):
-        timeout = timeout_for(process_group, device)
+    for process_group in dict.fromkeys(ranks.process_groups):
+        timeout = timeout_for(process_group, ranks.device)
         if missing := attend(process_group, key, timeout, _need(caller), unless=unless).missing:
             _call_off_if(unless)  # another rank may have noticed first, and left
             raise RuntimeError(_explain_absence(caller, missing, timeout, override) + advice)
@@ -79,17 +88,9 @@ def meet(
 def meet_to_reduce(unit: Unit) -> None:
     """Hold a meeting before the first backward that reduces only because of an inner call."""
     if not unit.calls.has_met_to_reduce:
-        data_parallel = unit.data_parallel()[0]
         caller = f"A backward through a layer of {unit.path}"
         advice = " For an input's gradient on one rank, use torch.autograd.grad."
-        meet(
-            data_parallel.process_groups,
-            data_parallel.device,
-            f"reduce/{unit.meeting_key}",
-            caller,
-            "calls",
-            advice,
-        )
+        meet(unit.data_parallel()[0], f"reduce/{unit.meeting_key}", caller, "calls", advice)
         unit.calls.has_met_to_reduce = True
         log_once(_REDUCED)
 
@@ -194,6 +195,21 @@ def meeting_key_around(part: nn.Module) -> str:
     return (UNITS.within(part) or UNITS.ancestors(part))[0].meeting_key
 
 
+def meet_to_look_up(
+    function: str, model: nn.Module, name: str, problem: str | None
+) -> DataParallel | None:
+    """Begin a public ``function`` that takes a ``name`` in ``model``, and return the model's ranks.
+
+    ``problem`` says why this rank cannot find the name. If any rank has one, all raise it.
+    """
+    ranks = next(iter(data_parallel_around(model)), None)
+    if ranks is not None:
+        caller = f"{function}({UNITS.path(model)}, {name!r})"
+        meet(ranks, f"{function}/{meeting_key_around(model)}", caller, override="")
+    raise_together(problem, ranks)
+    return ranks
+
+
 def all_gather_objects(values: list[Any], process_groups: Sequence[dist.ProcessGroup]) -> list[Any]:
     """Concatenate every rank's ``values``."""
     for process_group in process_groups:
@@ -214,3 +230,65 @@ def raise_together(problem: str | None, data_parallel: DataParallel | None) -> N
             problem = all_gather_objects(mine, data_parallel.process_groups)[0]
     if problem is not None:
         raise ValueError(problem)
+
+
+# TORCH_OVERRIDES_CHECK_RANKS: a meeting before every collective, which compares what the ranks do
+
+
+def checks_ranks() -> bool:
+    return ACTIVATION.is_active("fsdp1_rank_check") or ACTIVATION.is_active("fsdp2_rank_check")
+
+
+def compare_ranks(unit: Unit, doing: str, process_groups: Iterable[dist.ProcessGroup]) -> None:
+    """Raise RuntimeError unless all ranks of ``process_groups`` are ``doing`` this to ``unit``.
+
+    ``doing`` describes the action, with ``{}`` in place of the unit's name.
+    """
+    mine = doing.format(unit.path)
+    for process_group in process_groups:
+        timeout = timeout_for(process_group, unit.data_parallel()[0].device)
+        note = Note(f"{mine}#{unit.number}", _users_line())
+        need = f"rank {dist.get_rank()} is {mine}"
+        missing, notes = attend(process_group, "check", timeout, need, note)
+        if missing or notes:
+            doings = {
+                rank: (*theirs.compared.rsplit("#", 1), theirs.remark)
+                for rank, theirs in notes.items()
+            }
+            raise RuntimeError(_report(doings, missing, timeout))
+
+
+def _report(doings: dict[int, tuple[str, ...]], missing: list[int], timeout: float) -> str:
+    """Write the error. ``doings`` has each rank's action, unit number and source line."""
+    ranks = collections.defaultdict(list)
+    for rank, doing in doings.items():
+        ranks[doing].append(rank)
+    # Show the unit numbers only if they tell apart two actions that read the same.
+    needs_numbers = len({doing[:2] for doing in ranks}) > len({doing[0] for doing in ranks})
+    lines = []
+    for (what, number, line), alike in ranks.items():
+        which = f" (unit number {number})" if needs_numbers else ""
+        lines.append(f"  {name_ranks(alike)}: {what}{which}, from {line}")
+    if missing:
+        lines.append(f"  {name_ranks(missing)}: reached no FSDP collective within {timeout:g} s")
+    return "\n".join(
+        [
+            f"The ranks disagree about their next FSDP collective ({CHECK_RANKS}):",
+            *lines,
+            "Nothing was sent. Every rank must run, save and train the same units in one order.",
+        ]
+    )
+
+
+def _users_line() -> str:
+    """Return ``file:line`` of the innermost frame in the user's code, or else in a library."""
+    # On a GPU, backward runs on a thread that has none of the user's frames.
+    main = sys._current_frames()[threading.main_thread().ident or 0]
+    locations = [
+        (frame.f_code.co_filename, line)
+        for start in (sys._getframe(), main)
+        for frame, line in traceback.walk_stack(start)
+        if not frame.f_code.co_filename.startswith((*_TORCH_AND_OUR_FOLDERS, "<frozen"))
+    ]
+    own = [location for location in locations if not location[0].startswith(_LIBRARY_FOLDERS)]
+    return "{}:{}".format(*(own or locations or [("?", 0)])[0])

@@ -7,18 +7,22 @@ wrapped and cut out after sharding, so each is checked against the module tree b
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sized
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
+import torch
 from torch import nn
 from torch.distributed import fsdp
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ..patching.activation import ACTIVATION, require_active, status
 from .units import ParamInfo, Unit
 
 Path = tuple[str, ...]
+U = TypeVar("U", bound=Unit)
 _WRAPPER_STEPS = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
+_API_CLASS_NAMES = ("FullyShardedDataParallel", "FSDPModule")
 
 
 class _Link(NamedTuple):
@@ -37,10 +41,10 @@ class Registry:
     def __init__(self) -> None:
         self.epoch = 0
         """Rises whenever something cached about a tree of units may be out of date."""
-        self.ignored: Any = WeakIdKeyDictionary()
+        self.ignored = WeakIdKeyDictionary()
         """Maps a unit's module to the tensors that FSDP was told to ignore. The tensors are held
         strongly, because ``module.to()`` refuses a DTensor that has a weak reference."""
-        self.listeners: list[Callable[[Any], None]] = []
+        self.listeners: list[Callable[[Unit], None]] = []
         self.fsdp2_class_listeners: list[Callable[[type], None]] = []
         """Called with each class that fully_shard makes, which it does after adding the unit."""
         self._units: weakref.WeakValueDictionary[int, Unit] = weakref.WeakValueDictionary()
@@ -83,10 +87,8 @@ class Registry:
             del self._units[id(module)]
         self.epoch += 1
 
-    def subscribe(
-        self, listener: Callable[[Any], None], kind: type = object, present: bool = True
-    ) -> Callable[[], None]:
-        """Call ``listener`` with each future unit of a kind, and each existing one if ``present``.
+    def subscribe(self, listener: Callable[[Any], None], kind: type = object) -> Callable[[], None]:
+        """Call ``listener`` with each existing and future unit of a kind.
 
         Return a function that unsubscribes.
         """
@@ -95,9 +97,8 @@ class Registry:
             if isinstance(unit, kind):
                 listener(unit)
 
-        if present:
-            for unit in self.all(kind):
-                listener(unit)
+        for unit in self.all(kind):
+            listener(unit)
         self.listeners.append(listen)
         return partial(self.listeners.remove, listen)
 
@@ -185,10 +186,10 @@ class Registry:
     def path(self, module: nn.Module) -> str:
         """Name ``module`` as the unwrapped model does, starting from the model's class."""
         steps: list[str] = []
-        while (parents := self.parents(module)) and not parents[0].is_stand_in:
+        while (parents := self.parents(module)) and not parents[0].is_hidden_root:
             link = self._links[id(module)][0]
             steps[:0], module = link.path, link.top() or module
-        if parents:  # the path from a stand-in starts with the model that it stands in for
+        if parents:  # the path from a hidden root leads through its child ``model``
             path = self._links[id(module)][0].path
             steps[:0] = path[path.index("model") + 1 :]
             module = parents[0].module.get_submodule("model")
@@ -234,11 +235,11 @@ class RegisteredUnit(Unit):
     def path(self) -> str:
         return UNITS.path(self.modules[0])
 
-    def ancestors(self) -> list[Any]:
-        return [unit for unit in UNITS.ancestors(*self.modules) if type(unit) is type(self)]
+    def ancestors(self: U) -> list[U]:
+        return [unit for unit in UNITS.ancestors(*self.modules) if isinstance(unit, type(self))]
 
-    def subtree(self) -> list[Any]:
-        return [unit for unit in UNITS.within(*self.modules) if type(unit) is type(self)]
+    def subtree(self: U) -> list[U]:
+        return [unit for unit in UNITS.within(*self.modules) if isinstance(unit, type(self))]
 
 
 def owns_weights_of(unit: Unit, module: nn.Module) -> bool:
@@ -263,7 +264,7 @@ def defines(module: nn.Module, name: str) -> bool:
 def walk(top: nn.Module) -> list[nn.Module]:
     """Return what ``top.modules()`` yields. A model may have shadowed that method."""
     found: dict[int, nn.Module] = {}
-    stack: list[Any] = [top]
+    stack: list[nn.Module | None] = [top]
     while stack:
         module = stack.pop()
         if module is not None and id(module) not in found:
@@ -290,3 +291,78 @@ def _follow(module: Any, path: Path) -> nn.Module | None:
         if module is None:
             break
     return module
+
+
+def require_for(model: nn.Module, caller: str, fsdp1: str, fsdp2: str) -> None:
+    """Raise unless the overrides that the public function ``caller`` needs for ``model`` work.
+
+    ``fsdp1`` and ``fsdp2`` name the override that it needs on each API.
+    """
+    if not isinstance(model, nn.Module):
+        return
+    units = [*UNITS.within(model), *UNITS.ancestors(model)]
+    needed = {fsdp2 if unit.has_dtensors else fsdp1 for unit in units}
+    # Tell the API by class, since the registry has no units that were made with the overrides off.
+    unknown = [module for module in UNITS.plain(model) if module not in UNITS]
+    classes = {base.__name__ for module in unknown for base in type(module).__mro__}
+    missed = [name for name, cls in zip((fsdp1, fsdp2), _API_CLASS_NAMES) if cls in classes]
+    is_missed = missed or (not units and vars(model).get("_is_fsdp_managed_module"))
+    if not units and not missed and (is_missed or not ACTIVATION.is_active(fsdp2)):
+        needed = {name for name in (fsdp1, fsdp2) if status()[name].state != "absent"}
+    for name in sorted({*needed, *missed}):
+        require_active(name, caller)
+    if is_missed:
+        raise RuntimeError(
+            f"torch_overrides.{caller} cannot take this {type(model).__name__}, which was sharded "
+            "while the overrides were off. Import torch_overrides before sharding it."
+        )
+
+
+# The parameters that FSDP replaced with shards, of which stock torch keeps no record
+
+
+class Original:
+    """A record of one parameter before sharding. It does not keep the parameter alive."""
+
+    def __init__(self) -> None:
+        self._locations: list[tuple[weakref.ref[nn.Module], str]] = []
+
+    def locations(self) -> list[tuple[nn.Module, str]]:
+        """Return each module that held it, with its name there. A tied weight has several."""
+        return [(module, name) for ref, name in self._locations if (module := ref()) is not None]
+
+
+_originals_by_parameter = WeakIdKeyDictionary()
+_originals_by_module = WeakIdKeyDictionary()
+
+
+def record_originals(modules: Iterable[nn.Module], params: Iterable[torch.Tensor]) -> None:
+    """Call just before FSDP takes ``params`` from ``modules``."""
+    taken = set(map(id, params))
+    for module in modules:
+        for name, param in module._parameters.items():
+            if param is not None and id(param) in taken:
+                if param not in _originals_by_parameter:
+                    _originals_by_parameter[param] = Original()
+                original = _originals_by_parameter[param]
+                original._locations.append((weakref.ref(module), name))
+                _originals_by_module.setdefault(module, {})[name] = original
+
+
+def original_of(param: torch.Tensor) -> Original | None:
+    """Return the record of a parameter that, say, an optimizer has held since before sharding."""
+    return _originals_by_parameter.get(param)
+
+
+def original_at(module: nn.Module, name: str) -> Original | None:
+    """Return the record of the parameter that was ``module``'s ``name`` before sharding."""
+    return _originals_by_module.get(module, {}).get(name)
+
+
+def gradient_hook_tables(tensor: torch.Tensor) -> list[Sized]:
+    """Return the tensor's non-empty tables of gradient hooks.
+
+    They are not copies, so a hook that the user removes later disappears from them too.
+    """
+    tables = (tensor._backward_hooks, tensor._post_accumulate_grad_hooks)
+    return [table for table in tables if table]

@@ -19,7 +19,10 @@ import json
 import time
 import uuid
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from torch.distributed import Store
 
 _SHORTEST_SLEEP_SECONDS, _LONGEST_SLEEP_SECONDS = 0.0005, 0.1
 _DISAGREEMENT = 2**32
@@ -46,8 +49,7 @@ class Attendance(NamedTuple):
 class Rendezvous:
     """One rank's side of all the meetings of one process group."""
 
-    def __init__(self, store: Any, ranks: list[int], rank: int) -> None:
-        """``store`` is a ``dist.Store``, or an object with the same methods."""
+    def __init__(self, store: Store, ranks: list[int], rank: int) -> None:
         self.store, self.ranks, self.rank = store, ranks, rank
         # Sibling process groups from split_group share a store prefix on torch 2.6 to 2.9.
         self._prefix = f"torch_overrides/{hashlib.sha256(str(ranks).encode()).hexdigest()[:16]}"
@@ -148,7 +150,7 @@ class _Attempt:
 
     def arrive(self, note: Note | None) -> int:
         """Count this rank in, and return how many ranks are here."""
-        self._store.append(self._log, json.dumps([self._rank, note]) + "\n")
+        self._store.append(self._log, json.dumps([self._rank, note]) + "\n")  # type: ignore[attr-defined]
         disagrees = note is not None and (
             self._store.compare_set(self._first_note, "", note.compared) != note.compared.encode()
         )

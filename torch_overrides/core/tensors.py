@@ -1,21 +1,29 @@
-"""Find tensors in arguments, outputs and optimizers, and tell their kinds apart."""
+"""Helpers for plain torch: which mode is running, what a tensor is, and where tensors are."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.utils import _apply_to_tensors, _to_kwargs
 
-# Torch's own accessors of ``tensor.data``. They bypass features/data_attribute.py.
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
+    from typing_extensions import TypeGuard
+
+# Torch's own accessors of ``tensor.data``. They bypass those of features/kept.py.
 get_data: Callable[[torch.Tensor], torch.Tensor] = torch.Tensor.data.__get__  # type: ignore[attr-defined]
 set_data: Callable[[torch.Tensor, torch.Tensor], None] = torch.Tensor.data.__set__  # type: ignore[attr-defined]
 is_alias_of: Callable[[torch.Tensor, torch.Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
+
+is_compiling = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
+is_tracing = getattr(torch.compiler, "is_dynamo_compiling", is_compiling)
+"""Cheaper than ``is_compiling``, and true only in code that dynamo is tracing."""
 
 
 def in_backward() -> bool:
@@ -74,7 +82,7 @@ def split_off_tensors(
     values = dict([*enumerate(args), *kwargs.items()])
     keys = [key for key, value in values.items() if tensors_in(value)]
 
-    def merge(replacements: list[Any]) -> tuple[list[Any], dict[str, Any]]:
+    def merge(replacements: list[object]) -> tuple[list[Any], dict[str, Any]]:
         merged = dict(values)
         for key, new in zip(keys, replacements):
             # If no tensor changed, keep the caller's own container, which the call may write to.
@@ -114,7 +122,7 @@ def call_with_tensors_apart(
     method: Callable[..., Any],
     args: Any,
     kwargs: Any,
-) -> Any:
+) -> object:
     """Return ``handler(module, body, tensors)``.
 
     ``tensors`` are the arguments that hold tensors. ``body`` takes replacements for them, and
@@ -122,7 +130,7 @@ def call_with_tensors_apart(
     """
     tensors, merge = split_off_tensors(args, kwargs)
 
-    def body(prepared: list[Any]) -> Any:
+    def body(prepared: list[object]) -> object:
         merged_args, merged_kwargs = merge(prepared)
         with passing_on_writes((args, kwargs), (merged_args, merged_kwargs)):
             return method(*merged_args, **merged_kwargs)
@@ -154,7 +162,7 @@ def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def local(tensor: Any) -> torch.Tensor:
+def local(tensor: torch.Tensor) -> torch.Tensor:
     """Return the local shard of a DTensor, and other tensors as they are."""
     return tensor._local_tensor if is_dtensor(tensor) else tensor
 
@@ -165,7 +173,7 @@ def shares_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
     return has_storage(first) and has_storage(second) and is_alias_of(first, second)
 
 
-def copy_views_of(output: Any, weights: list[torch.Tensor]) -> Any:
+def copy_views_of(output: object, weights: list[torch.Tensor]) -> object:
     """Return ``output`` with clones in place of the tensors that share memory with ``weights``.
 
     Resharding frees a weight's memory under any view of it, and reading that crashes the process.
@@ -187,7 +195,7 @@ def is_sharded_tensor(value: object) -> bool:
     return isinstance(value, torch.Tensor) and hasattr(type(value), "local_shards")
 
 
-def is_dtensor(value: object) -> bool:
+def is_dtensor(value: object) -> TypeGuard[DTensor]:
     return isinstance(value, torch.Tensor) and hasattr(type(value), "to_local")
 
 
@@ -199,7 +207,19 @@ def on_device(args: Any, kwargs: Any, device: torch.device) -> tuple[Any, Any]:
     return tuple(args), kwargs
 
 
-def sharded_over(tensor: Any) -> tuple[dist.ProcessGroup, ...]:
+def sharded_over(tensor: DTensor) -> tuple[dist.ProcessGroup, ...]:
     """Return the process groups whose ranks hold the other shards of a DTensor."""
     split = [dim for dim, placement in enumerate(tensor.placements) if not placement.is_replicate()]
     return tuple(tensor.device_mesh.get_group(dim) for dim in split)
+
+
+def order_streams(*, first: Iterable[torch.Stream], then: Iterable[torch.Stream]) -> None:
+    """Have future work on the streams ``then`` wait for the work now queued on ``first``.
+
+    For each use, a test has a race that fails without it.
+    """
+    earlier = list(first)
+    for later in then:
+        for stream in earlier:
+            if stream is not later:
+                later.wait_stream(stream)

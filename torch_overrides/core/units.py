@@ -16,21 +16,24 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence, Sized
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
-from .calling import Calls
-from .tree import Tree
-
 _by_parameter: weakref.WeakValueDictionary[int, ShardedWeight] = weakref.WeakValueDictionary()
 
 Memo = dict[Any, Any]
 """``copy.deepcopy``'s table of what it has copied, by id."""
+U = TypeVar("U", bound="Unit")
+"""The class of the units."""
+Body = Callable[[list[object]], object]
+"""A call of a module or method. It takes the arguments that hold tensors, once FSDP has moved and
+cast them; the other arguments are bound already."""
 
 
 class Unit(abc.ABC):
@@ -61,8 +64,8 @@ class Unit(abc.ABC):
         """False for good once the unit has been nested. If its enclosing unit is dropped, torch
         takes it for a root, but it must go on issuing the same collectives as before, because each
         rank's garbage collector drops the enclosing unit at a different time."""
-        self.is_stand_in = False
-        """Whether this is the stand-in that make_root puts above ``module.model``."""
+        self.is_hidden_root = False
+        """Whether this is the hidden root that make_root puts above ``module.model``."""
         self.is_unsharded_by_user = False
         """Whether the user unsharded the unit, by a summon or ``unshard()``. Torch's rules for
         edits then apply."""
@@ -72,8 +75,6 @@ class Unit(abc.ABC):
         """Whether ``copy.deepcopy`` made it."""
         self.is_summoned_as_plain = False
         """True inside our ``summon_full_params``, where the unit's modules run as plain ones."""
-        self.on_state_dict: Callable[[SavedValue], None] | None = None
-        """Called for each value of a state dict that is a clone, not the model's own tensor."""
         self.first_node = 0
         """The sequence number of the first autograd node of the unit's latest forward."""
 
@@ -120,10 +121,6 @@ class Unit(abc.ABC):
     def shared_settings(self) -> dict[str, Any]:
         """Return the settings in which all units under one root must agree."""
         return {}
-
-    @abc.abstractmethod
-    def make_stand_in(self, model: nn.Module, top_units: list[Any]) -> StandIn:
-        """Make a stand-in of this API for ``model``, whose outermost units are ``top_units``."""
 
     # Its shards
 
@@ -199,7 +196,7 @@ class Unit(abc.ABC):
     # Its unsharded parameters
 
     @abc.abstractmethod
-    def filter_kept(self, units: list[Any]) -> list[Any]:
+    def filter_kept(self: U, units: list[U]) -> list[U]:
         """Return the ``units`` that hold unsharded parameters. All must be of this unit's API."""
 
     @abc.abstractmethod
@@ -257,7 +254,7 @@ class Unit(abc.ABC):
     def bypassing_fsdp(self) -> contextlib.AbstractContextManager[None]:
         """Keep FSDP from casting, unsharding or resharding, and from replacing the weights."""
 
-    def saving_on_every_rank(self, full_on_each: bool) -> contextlib.AbstractContextManager[Any]:
+    def saving_on_every_rank(self, full_on_each: bool) -> contextlib.AbstractContextManager[None]:
         """Promise that all ranks are in the same state-dict call, so the unit may all-gather.
 
         With ``full_on_each``, every rank gets the full state even if ``rank0_only`` is set.
@@ -289,8 +286,123 @@ class Unit(abc.ABC):
         return False
 
     @abc.abstractmethod
-    def no_sync(self) -> contextlib.AbstractContextManager[Any]:
+    def no_sync(self) -> contextlib.AbstractContextManager[None]:
         """Keep the gradients of this unit, and of those below it, local."""
+
+
+class Tree(Generic[U]):
+    """The state that is shared by the units that were initialised together.
+
+    It holds them strongly only while a pass runs, so that a child never keeps its root alive.
+    """
+
+    def __init__(self, members: list[U] | None = None) -> None:
+        self.units = None if members is None else weakref.WeakSet(members)
+        """The tree's units; None until they are initialised. One attached later does not join."""
+        self.running_pass: Any = None
+        """The running ``ForwardPass`` of core/entry.py, or None."""
+        self.awaiting_backward: weakref.WeakKeyDictionary[U, None] = weakref.WeakKeyDictionary()
+        """The entry units whose backward has yet to come."""
+        self.run_by_several_entries: weakref.WeakSet[U] = weakref.WeakSet()
+        """The units that ran in more than one forward whose backward has yet to come (FSDP1)."""
+        self.in_backward: dict[U, None] = {}
+        """The units that the running backward has reached, with all below them."""
+        self.unsynced: weakref.WeakKeyDictionary[U, None] = weakref.WeakKeyDictionary()
+        """The units with gradients left by no_sync, in an order that all ranks share."""
+        self.has_cast_where_refused = False
+        """Whether core/casting.py has cast an operand, which a recomputation must then do too."""
+        self.checked_backward = -1
+        """The id of the last backward that was checked for gradients of FSDP1's shards."""
+        self.failed_backward: str | None = None
+        """The path of the model whose backward raised, until the next forward has warned of it."""
+
+    @classmethod
+    def adopting(cls, units: Sequence[Unit]) -> Tree[Unit]:
+        """Make one tree of ``units``, which takes over what their former trees had left to do."""
+        tree = Tree(list(units))
+        for former in dict.fromkeys(unit.tree for unit in units):
+            tree.unsynced.update(former.unsynced)
+            tree.failed_backward = tree.failed_backward or former.failed_backward
+        for unit in units:
+            unit.tree = tree
+        return tree
+
+    def warn_of_failed_backward(self) -> None:
+        """Warn, once, that the gradients of ``failed_backward`` have been dropped."""
+        # Cleared before the warning, because a warnings filter may turn that into an exception.
+        model, self.failed_backward = self.failed_backward, None
+        warnings.warn(
+            f"The last backward through {model} did not finish, so its gradients are dropped, "
+            "with any accumulated before it. Repeat the whole step.",
+            stacklevel=1,
+        )
+
+
+class Calls(abc.ABC):
+    """Runs inner calls for a unit, as ``unit.calls``.
+
+    Each ``run_*`` method calls ``body(tensors)`` and returns its output.
+    """
+
+    entry_override: ClassVar[str]
+    """The name of the override that lets a pass start anywhere but in the root's forward."""
+    torch_registers_methods: ClassVar[bool]
+    """Whether stock torch has ``register_fsdp_forward_method`` for this API."""
+
+    def __init__(self) -> None:
+        self.output_hooks: list[Callable[[object], object]] = []
+        """Called with the output of each call, which the modules' forward hooks do not see."""
+        self.has_met_to_reduce = False
+        """Whether all ranks have met in a backward through an inner call. They meet only once."""
+        self.has_had_inner_calls = False
+        self.scope: Scope | None = None
+        """The running ``generate()``, if any."""
+
+    @abc.abstractmethod
+    def can_run_directly(self) -> bool:
+        """Return whether the unit's modules can be called now without any preparation."""
+
+    @abc.abstractmethod
+    def param_dtype(self) -> torch.dtype | None:
+        """Return the dtype in which the unit computes under mixed precision."""
+
+    @abc.abstractmethod
+    def weight_dtypes(self, module: nn.Module) -> set[torch.dtype]:
+        """Return the dtypes in which a call of ``module`` would compute now."""
+
+    @abc.abstractmethod
+    def can_run_as_on_stock(self) -> bool:
+        """Return whether the weights are whole, and FSDP could reduce any gradient they get."""
+
+    @abc.abstractmethod
+    def process_groups_to_unshard_on(self, module: nn.Module) -> list[dist.ProcessGroup]:
+        """Return the process groups on which a call of ``module`` would all-gather now."""
+
+    @abc.abstractmethod
+    def run_as_forward(self, body: Body, tensors: list[object]) -> object:
+        """Run ``body`` with everything that FSDP does before and after the unit's forward."""
+
+    @abc.abstractmethod
+    def run_inner(self, module: nn.Module, body: Body, tensors: list[object]) -> object:
+        """As ``run_as_forward``, for a call of ``module``: cast nothing, and prefetch nothing."""
+
+    @abc.abstractmethod
+    def run_as_on_stock(self, body: Body, tensors: list[object]) -> object:
+        """Run ``body`` on the whole weights as they are, and see to its backward."""
+
+    @abc.abstractmethod
+    def make_hidden_root(self, model: nn.Module, tops: list[nn.Module]) -> HiddenRoot:
+        """Make a hidden root of this API for ``model``, whose outermost units are ``tops``."""
+
+    @abc.abstractmethod
+    def staying_unsharded(self) -> contextlib.AbstractContextManager[None]:
+        """Put off resharding, over any number of calls, until this context ends."""
+
+
+class Scope(Protocol):
+    """A method that keeps its unit unsharded from its first inner call until it returns."""
+
+    def meet_once(self, process_groups: list[dist.ProcessGroup]) -> None: ...
 
 
 class ShardedWeight(abc.ABC):
@@ -439,17 +551,6 @@ class NotReduced(Exception):
     """A gradient is still unsharded and unreduced, because of no_sync."""
 
 
-class SavedValue(NamedTuple):
-    """An entry of a state dict that is a clone, not the model's own tensor."""
-
-    key: str
-    value: torch.Tensor
-    source: ShardedWeight | torch.Tensor
-    """The weight or the buffer that it was cloned from."""
-    is_full_on_every_rank: bool
-    """Whether each rank's state dict has the full value."""
-
-
 class UnitCopy(abc.ABC):
     """A deep copy of one unit that is in progress.
 
@@ -474,14 +575,14 @@ class UnitCopy(abc.ABC):
         return True
 
 
-class StandIn(abc.ABC):
-    """The hidden unit, with no weights of its own, that is the root of a plain module's units."""
+class HiddenRoot(abc.ABC):
+    """The unit, with no weights of its own, that make_root puts above a plain module's units."""
 
     unit: Unit
 
     @abc.abstractmethod
-    def run(self, forward: Callable[[], Any]) -> Any:
-        """Call ``forward``, the model's own, as the stand-in's forward, and return its output."""
+    def run(self, forward: Callable[[], object]) -> object:
+        """Call ``forward``, the model's own, as this root's forward, and return its output."""
 
     @abc.abstractmethod
     def initialise(self) -> None:
@@ -499,8 +600,8 @@ class StandIn(abc.ABC):
         """Have the running backward reduce what the units accumulated, even if it reaches none."""
 
 
-class StandInModule(nn.Module):
-    """The module that a stand-in wraps. Its child ``model`` is the user's model.
+class HiddenRootModule(nn.Module):
+    """The module that a hidden root wraps. Its child ``model`` is the user's model.
 
     Under FSDP1 it gets that child only after it is wrapped, so that nothing is sharded.
     """

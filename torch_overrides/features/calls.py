@@ -23,9 +23,8 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.fx import _symbolic_trace
 from torch.nn.utils.parametrize import ParametrizationList
 
-from ..core import rank_check
-from ..core.calling import Body
 from ..core.casting import casting_where_refused
+from ..core.entry import not_watching, refresh
 from ..core.interception import (
     ALWAYS_HANDLED,
     ClassInterceptor,
@@ -35,9 +34,21 @@ from ..core.interception import (
     owner_of,
     set_owner,
 )
-from ..core.meeting import data_parallel_around, meet, meeting_key_around, raise_together
-from ..core.passes import not_watching, refresh
-from ..core.registry import UNITS, defines, is_wrapper, owns_weights_of, unwrapped, walk
+from ..core.meeting import (
+    checks_ranks,
+    compare_ranks,
+    meet,
+    meet_to_look_up,
+)
+from ..core.registry import (
+    UNITS,
+    defines,
+    is_wrapper,
+    owns_weights_of,
+    require_for,
+    unwrapped,
+    walk,
+)
 from ..core.tensors import (
     copy_views_of,
     full_tensor,
@@ -47,10 +58,9 @@ from ..core.tensors import (
     tensors_in,
 )
 from ..core.tracing import recorded
-from ..core.units import Unit, UnitRef
+from ..core.units import Body, DataParallel, Unit, UnitRef
 from ..patching.activation import ACTIVATION, require_active
 from ..patching.patcher import Function, Patcher, require
-from .requirements import require_for
 
 _is_fx_tracing = (
     getattr(_symbolic_trace, "is_fx_symbolic_tracing", None) or _symbolic_trace.is_fx_tracing
@@ -88,7 +98,7 @@ def wrapper_of(module: nn.Module) -> nn.Module:
 
 
 def _intercept_modules_of(unit: Unit) -> None:
-    if not ACTIVATION.is_active(unit.calls.entry_override) or unit.is_stand_in:
+    if not ACTIVATION.is_active(unit.calls.entry_override) or unit.is_hidden_root:
         return
     with_weights = {id(info.module) for info in unit.param_infos()}
     if unit.module in unit.modules:  # FSDP2, whose own hooks handle a call of these modules
@@ -117,7 +127,7 @@ def _intercept_children(module: nn.Module, owner: UnitRef, with_weights: set[int
     return sum(_intercept(child, owner, with_weights) for child in children) > 0
 
 
-def _handle(module: nn.Module, body: Body, tensors: list[Any]) -> Any:
+def _handle(module: nn.Module, body: Body, tensors: list[object]) -> object:
     """Handle a call of ``module`` while the unit that owns its weights is not in its forward."""
     unit = owner_of(module)
     if unit is None:
@@ -147,16 +157,16 @@ def _needs_no_weights(unit: Unit, inputs: list[Any]) -> bool:
     return getattr(shards[0], "device_mesh", None) in meshes
 
 
-def run_call(unit: Unit, module: nn.Module, body: Body, tensors: list[Any], caller: str) -> Any:
+def run_call(unit: Unit, module: nn.Module, body: Body, tensors: list[object], caller: str) -> Any:
     """Run ``body(tensors)``, a call of ``module``, with the weights of ``unit`` whole."""
     prepare_for_call(unit)
     unit.calls.has_had_inner_calls = True
 
-    def with_casts(tensors: list[Any]) -> Any:
+    def with_casts(tensors: list[object]) -> object:
         with casting_where_refused(unit, module, tensors):
             return body(tensors)
 
-    def without_views(tensors: list[Any]) -> Any:
+    def without_views(tensors: list[object]) -> object:
         output = with_casts(tensors)
         return output if unit.calls.scope else copy_views_of(output, unit.params_on_modules())
 
@@ -176,7 +186,7 @@ def prepare_for_call(unit: Unit) -> None:
         refresh([unit], "a call in {}")
 
 
-def announce_output(unit: Unit, output: Any) -> Any:
+def announce_output(unit: Unit, output: object) -> object:
     """Show ``output`` to the hooks that would have seen the output of the unit's forward."""
     for hook in unit.calls.output_hooks:
         hook(output)
@@ -201,11 +211,11 @@ def meet_for(
     unit: Unit, caller: str, override: str, process_groups: list[dist.ProcessGroup]
 ) -> None:
     """Wait until all ranks of ``process_groups`` make this call, or raise."""
-    if rank_check.is_on():
-        rank_check.compare(unit, f"in {caller}".replace("in Calling", "calling"), process_groups)
+    if checks_ranks():
+        compare_ranks(unit, f"in {caller}".replace("in Calling", "calling"), process_groups)
     else:
-        device = unit.data_parallel()[0].device
-        meet(process_groups, device, unit.meeting_key, caller, override)
+        ranks = DataParallel(tuple(process_groups), unit.data_parallel()[0].device)
+        meet(ranks, unit.meeting_key, caller, override)
 
 
 def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
@@ -269,7 +279,7 @@ def _module_defining(module: nn.Module, name: str) -> nn.Module | None:
     return next((candidate for candidate in candidates if candidate is bound_to), fallback)
 
 
-def run_registered(module: nn.Module, body: Body, tensors: list[Any]) -> Any:
+def run_registered(module: nn.Module, body: Body, tensors: list[object]) -> object:
     """The handler of a registered method, which runs it as a forward of the nearest unit."""
     unit = UNITS.around(module)
     if unit is None or not (unit.module is module or module in UNITS or UNITS.owners(module)):
@@ -305,23 +315,12 @@ def get_full_parameter(model: nn.Module, name: str) -> torch.Tensor:
         module = unwrapped(module)
         owner = _owner_of(module, attribute)
         is_known = owner is not None or module._parameters.get(attribute) is not None
-    data_parallel = next(iter(data_parallel_around(model)), None)
-    if data_parallel is not None:
-        caller = f"get_full_parameter({UNITS.path(model)}, {name!r})"
-        meet(
-            data_parallel.process_groups,
-            data_parallel.device,
-            f"parameter/{meeting_key_around(model)}",
-            caller,
-            "",
-        )
-    raise_together(
-        None if is_known else f"{UNITS.path(model)} has no parameter {name!r}", data_parallel
-    )
+    problem = None if is_known else f"{UNITS.path(model)} has no parameter {name!r}"
+    meet_to_look_up("get_full_parameter", model, name, problem)
     if owner is None:
         return full_tensor(module._parameters[attribute])
 
-    def clone_parameter(_: list[Any]) -> torch.Tensor:
+    def clone_parameter(_: list[object]) -> torch.Tensor:
         # A reshard will free the unsharded parameter, so clone it. Under tensor parallelism it is
         # still a DTensor, so make it a full tensor first.
         return full_tensor(getattr(module, attribute)).clone()

@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -17,15 +17,13 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.utils import clip_grad
 
-from ..core.compile import is_compiling, traced
 from ..core.meeting import data_parallel_around, meet
-from ..core.registry import UNITS, walk
-from ..core.tensors import in_backward, is_dtensor, local, sharded_over
+from ..core.registry import UNITS, require_for, walk
+from ..core.tensors import in_backward, is_compiling, is_dtensor, local, sharded_over
 from ..core.tracing import log_once
 from ..core.units import DataParallel, LocalGradient, NotReduced, Unit, weight_of
-from ..patching.patcher import Function, Patcher
-from .optimizers import shard_behind
-from .requirements import require_for
+from ..patching.patcher import Function, Patcher, traced
+from .kept import shard_behind
 
 _ProcessGroups = tuple[dist.ProcessGroup, ...]
 
@@ -85,8 +83,8 @@ def _clip_by_the_true_norm(original: Function) -> Function:
         max_norm: float,
         norm_type: float = 2.0,
         error_if_nonfinite: bool = False,
-        *more: Any,
-        **options: Any,
+        *more: object,
+        **options: object,
     ) -> torch.Tensor:
         if UNITS and not is_compiling():
             params = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
@@ -185,13 +183,7 @@ def _meet_the_first_time(data_parallel: DataParallel, units: list[Unit]) -> None
     call = frozenset(map(weakref.ref, units))
     known = _have_met.setdefault(data_parallel.process_groups[0], set())
     if call not in known:
-        meet(
-            data_parallel.process_groups,
-            data_parallel.device,
-            "clip_grad_norm_",
-            "clip_grad_norm_",
-            "clip_grad_norm",
-        )
+        meet(data_parallel, "clip_grad_norm_", "clip_grad_norm_", "clip_grad_norm")
         known.add(call)
 
 
@@ -239,7 +231,7 @@ def _local_term(
     """Return this rank's share of the norm, in a form that can be summed or maximised."""
     norms = [torch.zeros(1, dtype=dtype, device=device)]
     for alike in _by_device_and_dtype(_dense_values(gradients)):
-        norms.append(torch.stack(_norms(alike, norm_type)).to(device, dtype))
+        norms.append(torch.stack([*_norms(alike, norm_type)]).to(device, dtype))
     all_norms = torch.cat(norms)
     if math.isinf(norm_type):
         # MAX does not reliably carry a NaN between ranks, but does carry infinity.
@@ -247,7 +239,7 @@ def _local_term(
     return all_norms.pow(norm_type).sum()
 
 
-def _norms(alike: list[torch.Tensor], norm_type: float) -> Any:
+def _norms(alike: list[torch.Tensor], norm_type: float) -> Sequence[torch.Tensor]:
     """Return the norm of each tensor, computed in at least float32."""
     if alike[0].element_size() >= 4:
         return torch._foreach_norm(alike, norm_type)

@@ -8,14 +8,18 @@ from collections.abc import Iterator
 from torch import nn
 from torch.optim import Optimizer
 
-from ..core.originals import gradient_hook_tables, original_at, original_of
-from ..core.registry import UNITS, unwrapped_path
+from ..core.registry import (
+    UNITS,
+    gradient_hook_tables,
+    original_at,
+    original_of,
+    require_for,
+    unwrapped_path,
+)
 from ..core.tensors import is_dtensor, parameters_of
 from ..core.units import ShardedWeight, weight_of
 from ..patching.settings import MistakeWarning
-from .make_root import roots_in
-from .requirements import require_for
-from .survey import managed_elsewhere, tensors_of
+from .make_root import managed_elsewhere, roots_in, tensors_of
 
 
 def diagnose(model: nn.Module, optimizer: Optimizer | None = None) -> list[str]:
@@ -85,7 +89,7 @@ def _outside_the_units(weights: _Weights) -> Iterator[str]:
     # to_empty() has replaced the ignored parameters of a model that was built on meta.
     replaced = {tensor.shape for tensor in tensors if tensor.is_meta}
     # Not UNITS.around: the registry has no link yet from a module that was added after sharding.
-    units = [unit for unit in UNITS.within(outermost) if not unit.is_stand_in]
+    units = [unit for unit in UNITS.within(outermost) if not unit.is_hidden_root]
     enclosed = {id(each) for unit in units for top in unit.modules for each in UNITS.plain(top)}
     added: list[str] = []
     outside: list[str] = []

@@ -9,20 +9,18 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
-from ..core.calling import Body
 from ..core.casting import casting_where_refused
+from ..core.entry import WATCHERS, Watcher, is_between_passes
 from ..core.interception import intercept, interceptors_of
-from ..core.passes import WATCHERS, Watcher, is_between_passes
 from ..core.registry import UNITS, defines, owns_weights_of
 from ..core.tensors import copy_views_of
 from ..core.tracing import log_once
-from ..core.units import Unit
+from ..core.units import Body, Unit
 from ..patching.activation import ACTIVATION
 from ..patching.patcher import Patcher, temporarily
 from .calls import (
@@ -58,7 +56,7 @@ def _intercept_generate(unit: Unit) -> None:
             intercept(module, "generate", _run_generate)
 
 
-def _run_generate(module: nn.Module, body: Body, tensors: list[Any]) -> Any:
+def _run_generate(module: nn.Module, body: Body, tensors: list[object]) -> object:
     unit = UNITS.around(module)
     if unit is None or unit.is_summoned_as_plain or not owns_weights_of(unit, module):
         return body(tensors)
@@ -78,7 +76,7 @@ class _Generation(Watcher):
         self._read: dict[tuple[int, str], torch.Tensor] = {}
         """The whole weights that have been read as attributes."""
 
-    def run(self, body: Body, tensors: list[Any]) -> Any:
+    def run(self, body: Body, tensors: list[object]) -> object:
         unit = self._unit
         prepare_for_call(unit)
         with self._until_the_end, temporarily(unit.calls, why="it meets once", scope=self):
@@ -124,7 +122,7 @@ class _Generation(Watcher):
             )
 
     def _read_whole(self, module: nn.Module, name: str) -> torch.Tensor:
-        def read(_: list[Any]) -> torch.Tensor:
+        def read(_: list[object]) -> torch.Tensor:
             weight = self._read[id(module), name] = getattr(module, name)
             if weight.dtype != self._unit.sharded_params()[0].dtype:
                 log_once(_LOW_PRECISION)
@@ -157,7 +155,7 @@ class _UnshardingParameters(dict):
     def __contains__(self, name: object) -> bool:
         return name in self._owned or super().__contains__(name)
 
-    def __getitem__(self, name: str) -> Any:
+    def __getitem__(self, name: str) -> object:
         return self._read(self._module, name) if name in self._owned else super().__getitem__(name)
 
     def remove(self) -> None:

@@ -6,38 +6,39 @@ import contextlib
 import functools
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
-from ..core.calling import Body
 from ..core.interception import intercept_call, stop_intercepting_call
-from ..core.meeting import data_parallel_around, meet, raise_together
-from ..core.module_hooks import do_nothing
-from ..core.registry import UNITS, walk
-from ..core.tensors import get_data, local, tensors_in
-from ..core.units import DataParallel, StandIn, Unit
+from ..core.meeting import all_gather_objects, data_parallel_around, meet, raise_together
+from ..core.registry import UNITS, original_of, require_for, walk
+from ..core.tensors import get_data, is_dtensor, local, tensors_in
+from ..core.units import Body, DataParallel, HiddenRoot, Unit
 from ..patching.activation import ACTIVATION
-from ..patching.patcher import Patcher, temporarily
+from ..patching.patcher import Patcher, do_nothing, temporarily
 from ..patching.settings import MistakeWarning
-from . import survey
 from .reducer import BUCKET_BYTES, Reducer
-from .requirements import require_for
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
 
 Model = TypeVar("Model", bound=nn.Module)
 ROOT = "_overrides_root"
 CLASS_LISTENERS: list[Callable[[type], None]] = []
 """Called with the class of each model that gets a ``MadeRoot``."""
 _made_roots: weakref.WeakSet[MadeRoot] = weakref.WeakSet()
+Ignored = Iterable["torch.Tensor | nn.Module"]
 
 
 def make_root(
     model: Model,
     *,
-    ignored_params: survey.Ignored = (),
+    ignored_params: Ignored = (),
     process_group: dist.ProcessGroup | None = None,
 ) -> Model:
     """Make ``model``, a plain module that holds FSDP units, their root, in place.
@@ -51,22 +52,22 @@ def make_root(
     if model in UNITS:
         return model
     root = root_of(model)
-    is_root = root is not None and root.stand_in is not None
-    survey.refuse_by_shape(model, has_root=is_root)
+    is_root = root is not None and root.hidden_root is not None
+    refuse_by_shape(model, has_root=is_root)
     ignored = [
         *ignored_params,
-        *(item for inner in roots_in(model) if inner.stand_in for item in inner.ignored),
+        *(item for inner in roots_in(model) if inner.hidden_root for item in inner.ignored),
     ]
-    replicated = survey.find_replicated(model, ignored)
-    problem = survey.find_problem(model, replicated) or survey.find_differing_setting(model)
+    replicated = find_replicated(model, ignored)
+    problem = find_problem(model, replicated) or find_differing_setting(model)
     raise_together(problem, data_parallel_around(model)[0])
     data_parallel = root.data_parallel if root and is_root else None
     if data_parallel is None and any(replicated):
-        data_parallel = survey.choose_data_parallel(model, process_group)
+        data_parallel = choose_data_parallel(model, process_group)
     if root is None or not is_root:
         for inner in roots_in(model):
             inner.dissolve()
-        root = MadeRoot(model, has_stand_in=True)
+        root = MadeRoot(model, has_hidden_root=True)
     root.synchronise(replicated, ignored, data_parallel)
     return model
 
@@ -88,23 +89,23 @@ def roots_in(model: nn.Module) -> list[MadeRoot]:
 class MadeRoot:
     """What ``make_root`` attaches to a model.
 
-    Without a stand-in it only synchronises parameters, and each top unit stays a root.
+    Without a hidden root it only synchronises parameters, and each top unit stays a root.
     """
 
-    def __init__(self, model: nn.Module, has_stand_in: bool) -> None:
+    def __init__(self, model: nn.Module, has_hidden_root: bool) -> None:
         self.model, model.__dict__[ROOT] = model, self
-        self.replicated = survey.Replicated({}, {})
-        self.ignored: list[Any] = []
+        self.replicated = Replicated({}, {})
+        self.ignored: list[torch.Tensor | nn.Module] = []
         self.data_parallel: DataParallel | None = None
         self.reducer: Reducer | None = None
         self._called_alone: set[int] = set()
-        """The ids of the unit modules that this step has called outside the stand-in's forward."""
+        """The ids of the unit modules that this step has called outside the model's forward."""
         self._changes = Patcher()
         self._units = UNITS.within(model)
-        self.stand_in = self._add_stand_in() if has_stand_in else None
+        self.hidden_root = self._add_hidden_root() if has_hidden_root else None
         self._changes.on_revert(model.register_load_state_dict_post_hook(_after_load).remove)
         for module in walk(model):
-            if module in UNITS or (module is model and not has_stand_in):
+            if module in UNITS or (module is model and not has_hidden_root):
                 self._changes.on_revert(module.register_forward_hook(self._after_unit).remove)
         for unit in self._units:
             unit.calls.output_hooks.append(self._join_on_backward)
@@ -118,27 +119,29 @@ class MadeRoot:
             ACTIVATION.later_changes.on_revert(UNITS.subscribe(_dissolve_inside))
             ACTIVATION.later_changes.on_revert(_dissolve_all)
 
-    def _add_stand_in(self) -> StandIn:
+    def _add_hidden_root(self) -> HiddenRoot:
         model, tops = self.model, UNITS.outermost(self.model)
-        top_units: list[Any] = [UNITS.of(top) for top in tops]
-        stand_in = top_units[0].make_stand_in(model, top_units)
-        self._changes.on_revert(lambda: delattr(stand_in.unit.module, "model"))
+        hidden_root = self._units[0].calls.make_hidden_root(model, tops)
+        self._changes.on_revert(lambda: delattr(hidden_root.unit.module, "model"))
         # Intercept containers too: a LightningModule's training_step calls them, never the model.
         containers = [
             module for module in UNITS.plain(model)[1:] if len(UNITS.outermost(module)) > 1
         ]
-        handler = functools.partial(self._run, stand_in)
+        handler = functools.partial(self._run, hidden_root)
         for module in (model, *containers):
             intercept_call(module, handler)
             self._changes.on_revert(functools.partial(stop_intercepting_call, module))
         for top in tops:
-            before = stand_in.before_top_unit
+            before = hidden_root.before_top_unit
             hook = top.register_forward_pre_hook(before, prepend=True, with_kwargs=True)
             self._changes.on_revert(hook.remove)
-        return stand_in
+        return hidden_root
 
     def synchronise(
-        self, replicated: survey.Replicated, ignored: list[Any], data_parallel: DataParallel | None
+        self,
+        replicated: Replicated,
+        ignored: list[torch.Tensor | nn.Module],
+        data_parallel: DataParallel | None,
     ) -> None:
         """Broadcast the first rank's new replicated tensors, and average gradients from now on."""
         known = {id(tensor) for tensors in self.replicated for tensor in tensors.values()}
@@ -152,24 +155,29 @@ class MadeRoot:
             _broadcast(new, data_parallel)
         self._average(replicated, ignored, data_parallel)
 
-    def copy_to(self, model: nn.Module, ignored: list[Any]) -> None:
+    def copy_to(self, model: nn.Module, ignored: list[torch.Tensor | nn.Module]) -> None:
         """Make a deep copy of the model a root too. Its tensors need no broadcast."""
-        root = MadeRoot(model, has_stand_in=self.stand_in is not None)
-        root._average(survey.find_replicated(model, ignored), ignored, self.data_parallel)
+        root = MadeRoot(model, has_hidden_root=self.hidden_root is not None)
+        root._average(find_replicated(model, ignored), ignored, self.data_parallel)
 
     def _average(
-        self, replicated: survey.Replicated, ignored: list[Any], data_parallel: DataParallel | None
+        self,
+        replicated: Replicated,
+        ignored: list[torch.Tensor | nn.Module],
+        data_parallel: DataParallel | None,
     ) -> None:
         self.ignored, self.data_parallel = ignored, data_parallel
         if data_parallel is not None:
-            after_no_sync = do_nothing if self.stand_in is None else self.stand_in.join_backward
+            after_no_sync = (
+                do_nothing if self.hidden_root is None else self.hidden_root.join_backward
+            )
             self.reducer = self.reducer or Reducer(data_parallel, after_no_sync)
         self.track(replicated)
 
-    def track(self, replicated: survey.Replicated | None = None) -> None:
+    def track(self, replicated: Replicated | None = None) -> None:
         self._plain = UNITS.plain(self.model)
         self._children = self._child_ids()
-        self.replicated = replicated or survey.find_replicated(self.model, self.ignored)
+        self.replicated = replicated or find_replicated(self.model, self.ignored)
         if self.reducer is not None:
             sparse = [
                 module.weight
@@ -187,13 +195,7 @@ class MadeRoot:
             name = type(self.model).__name__
             caller = f"A backward through only the parameters of {name} outside its units"
             self.reducer.before_first_lone_reduction = functools.partial(
-                meet,
-                self.data_parallel.process_groups,
-                self.data_parallel.device,
-                f"reduce/{name}",
-                caller,
-                "",
-                remedy,
+                meet, self.data_parallel, f"reduce/{name}", caller, "", remedy
             )
 
     def dissolve(self) -> None:
@@ -217,7 +219,7 @@ class MadeRoot:
         self._plain = UNITS.plain(self.model)
         self._children = self._child_ids()
         known = set(map(id, self.replicated.parameters.values()))
-        found = survey.find_replicated(self.model, self.ignored).parameters
+        found = find_replicated(self.model, self.ignored).parameters
         if new := [name for name, param in found.items() if id(param) not in known]:
             warnings.warn(
                 f"torch_overrides: {new[0]} was added to {type(self.model).__name__} after "
@@ -227,16 +229,18 @@ class MadeRoot:
                 stacklevel=2,
             )
 
-    def _run(self, stand_in: StandIn, _module: nn.Module, body: Body, tensors: list[Any]) -> Any:
-        if stand_in.unit.is_summoned_as_plain or root_of(self.model) is not self:
+    def _run(
+        self, hidden_root: HiddenRoot, _module: nn.Module, body: Body, tensors: list[object]
+    ) -> object:
+        if hidden_root.unit.is_summoned_as_plain or root_of(self.model) is not self:
             return body(tensors)
-        if stand_in.unit.tree.running_pass is None:
+        if hidden_root.unit.tree.running_pass is None:
             self._warn_of_new_parameters()
-        return self._join_on_backward(stand_in.run(lambda: body(tensors)))
+        return self._join_on_backward(hidden_root.run(lambda: body(tensors)))
 
-    def _after_unit(self, module: nn.Module, _args: Any, output: Any) -> None:
-        forward = None if self.stand_in is None else self.stand_in.unit.tree.running_pass
-        if forward is not None and forward.entry.is_stand_in:
+    def _after_unit(self, module: nn.Module, _args: object, output: object) -> None:
+        forward = None if self.hidden_root is None else self.hidden_root.unit.tree.running_pass
+        if forward is not None and forward.entry.is_hidden_root:
             return
         # The units are being called on their own. A second call of the same unit marks a new step.
         if id(module) in self._called_alone or not self._called_alone:
@@ -245,7 +249,7 @@ class MadeRoot:
         self._called_alone.add(id(module))
         self._join_on_backward(output)
 
-    def _join_on_backward(self, output: Any) -> Any:
+    def _join_on_backward(self, output: object) -> object:
         """Have the reducer run on this rank even if only other ranks use its parameters."""
         if self.reducer is not None and torch.is_grad_enabled():
             hook = self.reducer.joining_hook()
@@ -255,7 +259,7 @@ class MadeRoot:
         return output
 
 
-def _after_load(model: nn.Module, _incompatible_keys: Any) -> None:
+def _after_load(model: nn.Module, _incompatible_keys: object) -> None:
     if (root := root_of(model)) is not None:
         root.track()  # assign=True replaces the parameters
 
@@ -273,7 +277,7 @@ def _dissolve_all() -> None:
 
 def _dissolve_inside(unit: Unit) -> None:
     """Undo make_root inside a new unit, which takes over the replicated parameters and units."""
-    if unit.is_stand_in:
+    if unit.is_hidden_root:
         return
     for top in unit.modules:
         for module in UNITS.plain(top):
@@ -308,16 +312,150 @@ def no_sync(model: nn.Module) -> Iterator[None]:
     require_for(model, "no_sync", "fsdp1_root", "fsdp2_entry")
     roots = roots_in(model)
     units: list[Any] = [
-        *(root.stand_in.unit for root in roots if root.stand_in),
+        *(root.hidden_root.unit for root in roots if root.hidden_root),
         *map(UNITS.of, UNITS.outermost(model)),
     ]
     with contextlib.ExitStack() as stack:
         for unit in dict.fromkeys(units):
             stack.enter_context(unit.no_sync())
         for root in roots:
-            if root.stand_in is not None:
-                # The next backward finds the accumulated gradients through the stand-in.
-                root.stand_in.initialise()
+            if root.hidden_root is not None:
+                # The next backward finds the accumulated gradients through the hidden root.
+                root.hidden_root.initialise()
             if root.reducer is not None:
                 stack.enter_context(temporarily(root.reducer, why="no_sync", enabled=False))
         yield
+
+
+# What lies outside a model's units, and what make_root must refuse
+
+
+class Replicated(NamedTuple):
+    """The tensors outside every unit that all ranks should hold alike, by name."""
+
+    parameters: dict[str, nn.Parameter]
+    buffers: dict[str, torch.Tensor]
+
+
+def refuse_by_shape(model: nn.Module, has_root: bool) -> None:
+    """Raise ValueError if the module tree rules out ``make_root``."""
+    apis = {type(unit) for unit in UNITS.within(model)}
+    if not apis:
+        raise ValueError(_refusal(model, "it holds no FSDP unit. Shard its blocks first."))
+    if len(apis) > 1:
+        why = "it mixes FullyShardedDataParallel and fully_shard. Use one of the two."
+        raise ValueError(_refusal(model, why))
+    if not has_root and UNITS.parents(model):
+        why = "it is part of a model that has a root. Pass the outermost module."
+        raise ValueError(_refusal(model, why))
+
+
+def find_replicated(model: nn.Module, ignored: Ignored) -> Replicated:
+    skipped = {id(tensor) for tensor in tensors_of([*ignored, *managed_elsewhere(model)])}
+    replicated = Replicated({}, {})
+    for path, module in (((), model), *UNITS.region(model)):
+        if module in UNITS:
+            continue
+        pairs: Any = zip(replicated, (module._parameters, module._buffers))
+        for found, own in pairs:
+            for name, tensor in own.items():
+                if tensor is not None and id(tensor) not in skipped:
+                    skipped.add(id(tensor))  # list a tied tensor only once
+                    found[".".join((*path, name))] = tensor
+    return replicated
+
+
+def trains_outside_its_units(model: nn.Module) -> bool:
+    return any(param.requires_grad for param in find_replicated(model, ()).parameters.values())
+
+
+def find_problem(model: nn.Module, replicated: Replicated) -> str | None:
+    on_meta = [
+        name
+        for name, tensor in (*model.named_parameters(), *model.named_buffers())
+        if tensor.is_meta
+    ]
+    if on_meta:
+        return _refusal(model, f"{on_meta[0]} is on the meta device. Materialise the model first.")
+    for name, param in replicated.parameters.items():
+        if original_of(param) is not None:
+            return _refusal(
+                model,
+                f"{name} is outside every unit but tied to a weight that FSDP has sharded. Put the "
+                "modules that share it in one unit, or leave them all unwrapped.",
+            )
+        if nn.parameter.is_lazy(param) or (
+            is_dtensor(param) and _spans_data_parallel_ranks(param, model)
+        ):
+            return _refusal(
+                model,
+                f"{name} is outside every unit and is not initialised yet, or is a DTensor over "
+                "the data-parallel ranks. Put it in a unit, or pass it in ignored_params.",
+            )
+    return None
+
+
+def find_differing_setting(model: nn.Module) -> str | None:
+    first, *others = (unit.shared_settings() for unit in UNITS.within(model))
+    for setting, value in first.items():
+        if any(other[setting] != value for other in others):
+            return _refusal(model, f"its units differ in {setting}. Give them all one value.")
+    return None
+
+
+def choose_data_parallel(model: nn.Module, process_group: dist.ProcessGroup | None) -> DataParallel:
+    """Return the process groups to average over. Under hybrid sharding this is a collective."""
+    data_parallels = data_parallel_around(model)
+    if process_group is not None:
+        return DataParallel((process_group,), data_parallels[0].device)
+    candidates = set()
+    for data_parallel in data_parallels:
+        first, *others = data_parallel.process_groups
+        ranks = all_gather_objects(dist.get_process_group_ranks(first), others)
+        candidates.add(tuple(sorted(ranks)))
+    if len(candidates) > 1:
+        raise ValueError(
+            _refusal(
+                model,
+                f"its units span different ranks, {sorted(candidates)}, so the group to average "
+                "over is ambiguous. Pass process_group.",
+            )
+        )
+    return data_parallels[0]
+
+
+def _spans_data_parallel_ranks(dtensor: DTensor, model: nn.Module) -> bool:
+    """Whether the mesh has several data-parallel ranks, which a tensor-parallel mesh does not."""
+    process_groups = data_parallel_around(model)[0].process_groups
+    peers = {
+        rank
+        for process_group in process_groups
+        for rank in dist.get_process_group_ranks(process_group)
+    }
+    return len(peers.intersection(dtensor.device_mesh.mesh.flatten().tolist())) > 1
+
+
+def _refusal(model: nn.Module, why: str) -> str:
+    return f"make_root cannot take this {type(model).__name__}: {why}"
+
+
+def managed_elsewhere(model: nn.Module) -> list[torch.Tensor | nn.Module]:
+    """List what the user told FSDP to ignore, and what DDP already synchronises."""
+    modules = walk(model)
+    ignored = {id(item): item for module in modules for item in UNITS.ignored.get(module, ())}
+    return [
+        *ignored.values(),
+        *(module for module in modules if isinstance(module, DistributedDataParallel)),
+    ]
+
+
+def tensors_of(items: Ignored) -> list[torch.Tensor]:
+    tensors: list[torch.Tensor] = []
+    for item in items:
+        if isinstance(item, nn.Module):
+            tensors += [*item.parameters(), *item.buffers()]
+        elif isinstance(item, torch.Tensor):
+            tensors.append(item)
+        else:
+            raise TypeError(f"ignored_params takes parameters, buffers and modules, not {item!r}")
+    return tensors

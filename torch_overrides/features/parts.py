@@ -9,11 +9,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..core.meeting import data_parallel_around, meet, meeting_key_around, raise_together
-from ..core.registry import UNITS
+from ..core.meeting import (
+    meet_to_look_up,
+    raise_together,
+)
+from ..core.registry import UNITS, require_for
 from ..core.tensors import is_dtensor, is_sharded_tensor
 from ..core.units import DataParallel
-from .requirements import require_for
 
 
 def get_part_state_dict(model: nn.Module, name: str) -> dict[str, Any]:
@@ -55,21 +57,9 @@ def _find_part(model: nn.Module, name: str, function: str) -> tuple[nn.Module, D
     if name:
         for step in name.split("."):
             part = getattr(part, step, None)  # FSDP, checkpoint and compile wrappers forward this
-    data_parallel = next(iter(data_parallel_around(model)), None)
-    if data_parallel is not None:
-        caller = f"{function}({UNITS.path(model)}, {name!r})"
-        meet(
-            data_parallel.process_groups,
-            data_parallel.device,
-            f"{function}/{meeting_key_around(model)}",
-            caller,
-            "",
-        )
     found = isinstance(part, nn.Module)
-    raise_together(
-        None if found else f"{_describe(model)} has no submodule {name!r}", data_parallel
-    )
-    return part, data_parallel
+    problem = None if found else f"{_describe(model)} has no submodule {name!r}"
+    return part, meet_to_look_up(function, model, name, problem)
 
 
 def _describe(model: nn.Module) -> str:

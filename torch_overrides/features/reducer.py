@@ -122,7 +122,7 @@ class _Backward:
         self.is_queued = self.is_over = False
         self._hooks: list[RemovableHandle] = []
 
-    def queue(self, *_: Any) -> None:
+    def queue(self, *_: object) -> None:
         while self._hooks:
             self._hooks.pop().remove()
         self.is_queued = True
@@ -172,7 +172,7 @@ class _Bucket:
                 torch.mul(local(param.grad).to_dense().to(slot.device), share, out=slot)
         for process_group in self._process_groups[:-1]:
             dist.all_reduce(self._buffer, group=process_group)
-        self._work: Any = dist.all_reduce(
+        self._work: dist.Work = dist.all_reduce(
             self._buffer, group=self._process_groups[-1], async_op=True
         )
 
@@ -193,7 +193,7 @@ class _Bucket:
                 local(param.grad).copy_(slot)
 
 
-def _assign_buckets(tensors: list[Any]) -> list[list[Any]]:
+def _assign_buckets(tensors: list[nn.Parameter]) -> list[list[nn.Parameter]]:
     if not tensors:
         return []
     assignment, _ = dist._compute_bucket_assignment_by_size(

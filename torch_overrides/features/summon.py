@@ -12,16 +12,14 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from ..core.entry import WATCHERS, Watcher, is_between_passes, pause_watching, resume_watching
+from ..core.interception import FORWARD_TABLES, sharding_hooks
 from ..core.meeting import Excuse, meet, raise_together
-from ..core.module_hooks import FORWARD_TABLES, do_nothing, sharding_hooks
-from ..core.passes import WATCHERS, Watcher, is_between_passes, pause_watching, resume_watching
-from ..core.registry import UNITS, walk
+from ..core.registry import UNITS, require_for, walk
 from ..core.tensors import in_backward, is_dtensor, local
 from ..core.tracing import recorded
 from ..core.units import DataParallel, ParamInfo, Unit
-from ..patching.patcher import temporarily
-from . import state_dicts
-from .requirements import require_for
+from ..patching.patcher import do_nothing, temporarily
 
 
 @contextlib.contextmanager
@@ -66,8 +64,7 @@ def _leave(edits: list[Edits], data_parallel: DataParallel | None, caller: str) 
     if edits and data_parallel is not None:
         meeting_key = f"summoned/{edits[0].unit.meeting_key}"
         advice = " The edits that were made inside are dropped."
-        process_groups, device = data_parallel
-        meet(process_groups, device, meeting_key, f"Leaving {caller}", "", advice)
+        meet(data_parallel, meeting_key, f"Leaving {caller}", "", advice)
         keep_edits(edits, data_parallel, caller)
 
 
@@ -147,13 +144,13 @@ def _meet(
         for data_parallel in unit.data_parallel():
             process_groups.update(dict.fromkeys(data_parallel.process_groups))
         for shard in filter(is_dtensor, unit.sharded_params()):  # for tensor parallelism
-            process_groups.update(dict.fromkeys(shard.device_mesh.get_all_groups()))  # type: ignore[attr-defined]
+            process_groups.update(dict.fromkeys(shard.device_mesh.get_all_groups()))
     if not process_groups:
         return None
     device = next(data_parallel.device for unit in units for data_parallel in unit.data_parallel())
-    meeting_key = f"{caller}/{units[0].meeting_key}"
-    meet(process_groups, device, meeting_key, caller, override, unless=unless)
-    return DataParallel(tuple(process_groups), device)
+    ranks = DataParallel(tuple(process_groups), device)
+    meet(ranks, f"{caller}/{units[0].meeting_key}", caller, override, unless=unless)
+    return ranks
 
 
 @contextlib.contextmanager
@@ -202,7 +199,6 @@ class PlainWeights:
 
     @classmethod
     def all_gather(cls, unit: Unit) -> PlainWeights:
-        state_dicts.write_back([unit])
         unit.write_back()
         with recorded("all_gather", unit.path), torch.inference_mode(False), torch.no_grad():
             return cls(unit, unit.all_gather())
@@ -259,13 +255,13 @@ class PlainWeights:
 def shown_as_plain(weights: list[PlainWeights], caller: str) -> Iterator[None]:
     """Make the units of ``weights`` run as plain modules, and refuse a backward through them."""
     units = [unit_weights.unit for unit_weights in weights]
-    stand_ins = {outer for unit in units for outer in unit.ancestors() if outer.is_stand_in}
+    hidden_roots = {outer for unit in units for outer in unit.ancestors() if outer.is_hidden_root}
     with contextlib.ExitStack() as stack:
         for unit_weights in weights:
             stack.enter_context(unit_weights.shown(caller))
-        for stand_in in stand_ins:
+        for hidden_root in hidden_roots:
             stack.enter_context(
-                temporarily(stand_in, why="some of its units are", is_summoned_as_plain=True)
+                temporarily(hidden_root, why="some of its units are", is_summoned_as_plain=True)
             )
         refusal = _RefuseBackward(caller)
         WATCHERS.insert(0, refusal)
@@ -321,7 +317,7 @@ class _RefuseBackward(Watcher):
         if not in_backward():
             return
         for unit in units:
-            if unit.is_summoned_as_plain and not unit.is_stand_in:
+            if unit.is_summoned_as_plain and not unit.is_hidden_root:
                 _refuse(unit.path, self._caller)
 
 

@@ -11,17 +11,16 @@ from torch.distributed.fsdp._common_utils import HandleTrainingState, TrainingSt
 from torch.distributed.fsdp._flat_param import FlatParamHandle
 
 from ..core.casting import casting_where_refused
+from ..core.entry import ForwardPass
 from ..core.outputs import hook_hidden_outputs, next_node_number
-from ..core.passes import ForwardPass
 from ..core.registry import UNITS
-from ..core.streams import order_streams
-from ..core.tensors import in_backward, passing_on_writes, tensors_in
+from ..core.tensors import in_backward, order_streams, passing_on_writes, tensors_in
 from ..core.units import weight_of
 from ..patching.patcher import Function, Patcher, require, temporarily
 from . import backward
-from .handles import handles_of, needs_unshard, reshards_after_forward
-from .summoned_forward import forward_in_a_summon
-from .unit import UNIT, Fsdp1Unit
+from .summon import forward_in_a_summon
+from .unit import UNIT, Fsdp1Unit, Reshards
+from .weights import handles_of, needs_unshard, reshards_after_forward
 
 if TYPE_CHECKING:
     from torch.distributed.fsdp._exec_order_utils import _ExecOrderData
@@ -54,7 +53,7 @@ def install(patcher: Patcher) -> None:
 def _enter_anywhere(original: Function) -> Function:
     """Only a stock root casts its inputs and waits for the optimizer, so a part does neither."""
 
-    def forward(self: FSDP, /, *args: Any, **kwargs: Any) -> Any:
+    def forward(self: FSDP, /, *args: object, **kwargs: object) -> object:
         if (unit := self.__dict__.get(UNIT)) is None:
             return original(self, *args, **kwargs)
         handle = self._handle
@@ -74,13 +73,13 @@ def _enter_anywhere(original: Function) -> Function:
     return forward
 
 
-def _run(original: Function, unit: Fsdp1Unit, args: Any, kwargs: Any) -> Any:
+def _run(original: Function, unit: Fsdp1Unit, args: Any, kwargs: Any) -> object:
     if unit.tree.running_pass is not None:
         return original(unit.fsdp, *args, **kwargs)
     return (_recompute if in_backward() else _enter)(original, unit, args, kwargs)
 
 
-def _enter(original: Function, unit: Fsdp1Unit, args: Any, kwargs: Any) -> Any:
+def _enter(original: Function, unit: Fsdp1Unit, args: Any, kwargs: Any) -> object:
     """Run a forward whose entry unit is ``unit``."""
     fsdp = unit.fsdp
     unit.recover()
@@ -103,7 +102,7 @@ def _enter(original: Function, unit: Fsdp1Unit, args: Any, kwargs: Any) -> Any:
         fsdp._needs_buffer_dtype_restore_check = True  # another entry may have upcast the buffers
     # A real root that runs twice is left to torch, which all-gathers each unit once for both.
     if torch.is_grad_enabled() and (
-        unit.is_stand_in
+        unit.is_hidden_root
         or unit.runs_inner_module
         or any(not entry.has_always_been_root for entry in (unit, *tree.awaiting_backward))
     ):
@@ -152,7 +151,7 @@ def _prefetch_earlier_entries_alike(entry: Fsdp1Unit) -> None:
                     unit.fsdp._handle._needs_pre_backward_unshard = True
 
 
-def _recompute(original: Function, unit: Fsdp1Unit, args: Any, kwargs: Any) -> Any:
+def _recompute(original: Function, unit: Fsdp1Unit, args: Any, kwargs: Any) -> object:
     """Repeat a checkpointed forward, casting its inputs only if the first run did."""
     _runtime_utils._lazy_init(unit.fsdp, unit.fsdp)
     dtypes = unit.entry_dtypes | unit.entry_dtypes_after_backward
@@ -190,18 +189,14 @@ def _keep_outermost_unit_unsharded(original: Function) -> Function:
         if unit is None:
             original(state, handle)
             return
-        forward, stays_unsharded = unit.tree.running_pass, state._is_root
-        if forward is not None and not unit.has_always_been_root:
-            stays_unsharded = (
-                forward.entry is unit and not forward.is_recomputed and not unit.is_adopted
-            )
-        if unit.stays_unsharded and not in_backward():
+        if unit.reshards is not Reshards.LATER:
+            unit.reshards = Reshards.AS_USUAL  # this is the repeat of any call that raised
+        if unit.reshards is Reshards.LATER and not in_backward():
             stays_unsharded = True
-        if unit.interrupted:
-            if unit.interrupted == "forward" and unit.inner_call is not None:
-                stays_unsharded = True  # one rank may be looking for the cause alone
-            else:
-                unit.interrupted = None
+        elif unit.has_always_been_root or unit.tree.running_pass is None:
+            stays_unsharded = bool(state._is_root)
+        else:
+            stays_unsharded = unit is unit.tree.running_pass.acting_root
         if stays_unsharded == state._is_root:
             original(state, handle)
         else:
@@ -221,7 +216,7 @@ def _keep_outermost_unit_unsharded(original: Function) -> Function:
 def _note_the_start(original: Function) -> Function:
     """On stock, a backward that runs before the entry's forward has returned fails an assertion."""
 
-    def _pre_forward(state: FSDP, handle: FlatParamHandle | None, *args: Any) -> Any:
+    def _pre_forward(state: FSDP, handle: FlatParamHandle | None, *args: object) -> object:
         inputs = original(state, handle, *args)
         if (unit := state.__dict__.get(UNIT)) is None:
             return inputs
@@ -271,7 +266,9 @@ def _finish_interrupted(units: list[Fsdp1Unit], may_be_repeated_alone: bool) -> 
             # Backward prefetching follows the order of finished forwards, which must be the same
             # after the repeat as on the other ranks.
             unit.forget_finished_forwards(finished)
-            unit.interrupted = "forward" if unit.inner_call is None else "inner call"
+            if unit.reshards is not Reshards.LATER:
+                is_inner = unit.inner_call is not None
+                unit.reshards = Reshards.AFTER_ANY_CALL if is_inner else Reshards.AFTER_A_FORWARD
 
 
 def _describe_a_tie(units: list[Fsdp1Unit]) -> str | None:

@@ -1,20 +1,20 @@
-"""Run a method or an inner module as if from within an FSDP1 unit's forward."""
+"""Run a method, an inner module or make_root's model as if from an FSDP1 unit's forward."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.fsdp import CPUOffload, _runtime_utils
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
-from torch.distributed.fsdp import _runtime_utils
 from torch.distributed.fsdp._common_utils import HandleTrainingState, TrainingState
 from torch.distributed.fsdp._flat_param import FlatParamHandle
 
-from ..core.calling import Body, Calls
+from ..core.entry import BackwardSetup, pause_watching, resume_watching
 from ..core.outputs import (
     call_before_backward,
     hook_hidden_outputs,
@@ -22,18 +22,18 @@ from ..core.outputs import (
     nodes_of,
     unshard_if_needed,
 )
-from ..core.passes import BackwardSetup, pause_watching, resume_watching
 from ..core.registry import UNITS
-from ..core.tensors import in_autograd_grad, in_backward, on_device, tensors_in
+from ..core.tensors import in_autograd_grad, in_backward, on_device, order_streams, tensors_in
+from ..core.units import Body, Calls, HiddenRoot, HiddenRootModule, Unit
 from ..patching.patcher import temporarily
-from .handles import (
+from .unit import Fsdp1Unit, Reshards
+from .weights import (
     handles_of,
     is_unsharded,
     needs_unshard,
     reshards_after_forward,
     storage_is_current,
 )
-from .unit import Fsdp1Unit
 
 
 class Fsdp1Calls(Calls):
@@ -71,26 +71,29 @@ class Fsdp1Calls(Calls):
         )
         return [self._fsdp.process_group] if will_all_gather else []
 
-    def run_as_forward(self, body: Body, tensors: list[Any]) -> Any:
+    def run_as_forward(self, body: Body, tensors: list[object]) -> object:
         unit, fsdp = self._unit, self._fsdp
         unit.recover()
         if fsdp.training_state is TrainingState.FORWARD_BACKWARD and not in_backward():
             return body(tensors)  # called from the unit's own forward
         if unit.is_summoned() and len(unit.subtree()) == 1:
             return body(tensors)  # every weight is in place, in full precision
-        if not unit.is_idle() or unit.is_summoned() or in_backward() or unit.is_stand_in:
+        if not unit.is_idle() or unit.is_summoned() or in_backward() or unit.is_hidden_root:
             return self._through_forward(body, tensors)
         _runtime_utils._lazy_init(fsdp, fsdp)
-        if unit.interrupted and needs_unshard(fsdp._handle):
-            unit.interrupted = None  # something else has resharded it since
+        if unit.reshards is not Reshards.LATER and needs_unshard(fsdp._handle):
+            unit.reshards = Reshards.AS_USUAL  # something has resharded it since any call raised
         backward_setup = BackwardSetup(unit)
         try:
-            return self._through_forward(body, tensors)
+            with contextlib.ExitStack() as stack:
+                if unit.reshards is Reshards.AFTER_A_FORWARD and unit.inner_call is not None:
+                    stack.enter_context(unit.resharding_later("the forward is yet to be repeated"))
+                return self._through_forward(body, tensors)
         finally:
             if not torch.is_grad_enabled():
                 backward_setup.erase()
 
-    def has_full_weights(self) -> bool:
+    def _has_full_weights(self) -> bool:
         handle = self._fsdp._handle
         if handle is None or self._unit.is_summoned():
             return True
@@ -107,8 +110,10 @@ class Fsdp1Calls(Calls):
         unit, handle = self._unit, self._fsdp._handle
         if unit.is_summoned():
             return len(unit.subtree()) == 1 or not torch.is_grad_enabled()
-        if not (unit.is_idle() and self.has_full_weights()) or unit.interrupted == "inner call":
+        if not (unit.is_idle() and self._has_full_weights()):
             return False
+        if unit.reshards is Reshards.AFTER_ANY_CALL:
+            return False  # the other ranks have resharded after this call
         if handle._offload_params and not handle.uses_sharded_strategy:
             return False
         if not (torch.is_grad_enabled() and handle.flat_param.requires_grad):
@@ -119,7 +124,7 @@ class Fsdp1Calls(Calls):
             each is not None and nodes_of(each) for each in unit.params_on_modules()
         )
 
-    def run_as_on_stock(self, body: Body, tensors: list[Any]) -> Any:
+    def run_as_on_stock(self, body: Body, tensors: list[object]) -> object:
         unit, first_node = self._unit, next_node_number()
         output = body(tensors)
         if torch.is_grad_enabled() and not unit.is_summoned():
@@ -127,11 +132,14 @@ class Fsdp1Calls(Calls):
             call_before_backward(unshard_if_needed, unit, [output], first_node)
         return output
 
+    def make_hidden_root(self, model: nn.Module, tops: list[nn.Module]) -> HiddenRoot:
+        return Fsdp1HiddenRoot(model, tops)
+
     @contextlib.contextmanager
     def staying_unsharded(self) -> Iterator[None]:
         unit = self._unit
         try:
-            with temporarily(unit, why="a method calls it many times", stays_unsharded=True):
+            with unit.resharding_later("a method calls it many times"):
                 yield
         finally:
             if unit.is_adopted and any(map(reshards_after_forward, handles_of([unit]))):
@@ -139,7 +147,7 @@ class Fsdp1Calls(Calls):
                 unit.reshard()
                 resume_watching([unit])
 
-    def run_inner(self, module: nn.Module, body: Body, tensors: list[Any]) -> Any:
+    def run_inner(self, module: nn.Module, body: Body, tensors: list[object]) -> object:
         unit, fsdp, first_node = self._unit, self._fsdp, next_node_number()
         (tensors,), _ = on_device((tensors,), {}, fsdp.compute_device)
         # If nothing is all-gathered, one rank may be calling alone. FSDP's hooks on the output
@@ -147,7 +155,7 @@ class Fsdp1Calls(Calls):
         may_be_alone = not (needs_unshard(fsdp._handle) or _handles_in(module) or in_backward())
         outputs = []
 
-        def run(_: list[Any]) -> Any:
+        def run(_: list[object]) -> object:
             outputs.append(body(tensors))
             return None if may_be_alone else tensors_in(outputs)
 
@@ -165,13 +173,13 @@ class Fsdp1Calls(Calls):
                 hook_hidden_outputs(unit, outputs[0])
         return outputs[0]
 
-    def _through_forward(self, body: Body, tensors: list[Any]) -> Any:
+    def _through_forward(self, body: Body, tensors: list[object]) -> object:
         """Run ``FSDP.forward`` with ``body`` in place of the wrapped module."""
         grad_enabled = torch.is_grad_enabled()
         is_summoned = self._unit.is_summoned()
         with contextlib.ExitStack() as stack:
 
-            def in_place_of_the_module(prepared: list[Any]) -> Any:
+            def in_place_of_the_module(prepared: list[object]) -> object:
                 stack.close()
                 with torch.set_grad_enabled(grad_enabled):
                     return body(prepared)
@@ -220,5 +228,56 @@ class _Detour:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._module, name)
 
-    def __call__(self, tensors: list[Any]) -> Any:
+    def __call__(self, tensors: list[object]) -> object:
         return self._body(tensors)
+
+
+class _Root(FSDP):
+    def named_buffers(self, *args: object, **kwargs: object) -> Iterator[tuple[str, torch.Tensor]]:
+        return iter(())  # a real root would move and cast the buffers outside the units
+
+
+class Fsdp1HiddenRoot(HiddenRoot):
+    def __init__(self, model: nn.Module, tops: list[Any]) -> None:
+        self._fsdp: Any = _Root(
+            HiddenRootModule(),
+            process_group=tops[0].process_group,
+            device_id=tops[0].compute_device,
+            use_orig_params=tops[0]._use_orig_params,
+            limit_all_gathers=tops[0].limit_all_gathers,
+            forward_prefetch=any(top.forward_prefetch for top in tops),
+            cpu_offload=CPUOffload(any(top.cpu_offload.offload_params for top in tops)),
+        )
+        self._fsdp._use_full_prec_in_eval = tops[0]._use_full_prec_in_eval
+        self.unit = cast("Unit", UNITS.of(self._fsdp))
+        self.unit.is_hidden_root, self.unit.module.model = True, model
+        UNITS.add(self.unit)
+
+    def run(self, forward: Callable[[], object]) -> object:
+        outputs = []
+
+        def show_tensors(_: list[object]) -> list[torch.Tensor]:
+            outputs.append(forward())
+            return tensors_in(outputs)  # given the output itself, FSDP1 would rebuild it
+
+        self.unit.calls.run_as_forward(show_tensors, [])
+        return outputs[0]
+
+    def initialise(self) -> None:
+        if self._fsdp._is_root is None:
+            _runtime_utils._lazy_init(self._fsdp, self._fsdp)
+
+    def before_top_unit(self, module: Any, args: Any, kwargs: Any) -> object:
+        self.initialise()
+        unit: Any = UNITS.of(module)
+        if module._use_full_prec_in_eval:  # the buffers change dtype with the mode as well
+            args, kwargs = unit.prepare_as_root(args, kwargs, casts=True)
+            return tuple(args), kwargs
+        # The model's forward may just have written the unit's weights.
+        order_streams(first=[module._device_handle.current_stream()], then=unit.unshard_streams())
+        args, kwargs = on_device(args, kwargs, module.compute_device)
+        return _runtime_utils._root_cast_forward_input(module, module, args, kwargs)
+
+    def join_backward(self) -> None:
+        if self._fsdp.training_state is TrainingState.IDLE:
+            _runtime_utils._pre_backward_hook(self._fsdp, self._fsdp, None, None)

@@ -1,33 +1,40 @@
-"""Save and load the weights of a part that an enclosing FSDP1 unit owns."""
+"""Save and load what stock FSDP1 cannot: above all, a part whose weights an outer unit owns."""
 
 from __future__ import annotations
 
 import contextlib
 import copy
+import sys
 import threading
 import warnings
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
-from torch.distributed.fsdp import StateDictType, _fsdp_extensions, _unshard_param_utils
-from torch.distributed.fsdp._common_utils import HandleTrainingState, clean_tensor_name
-from torch.distributed.fsdp._flat_param import FlatParamHandle
+from torch.distributed.fsdp import (
+    StateDictType,
+    _fsdp_extensions,
+    _optim_utils,
+    _unshard_param_utils,
+)
+from torch.distributed.fsdp._common_utils import clean_tensor_name
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..core.compile import is_compiling, traced
-from ..core.passes import refresh
+from ..core.entry import refresh
 from ..core.registry import UNITS
-from ..core.tensors import full_tensor, is_dtensor, is_sharded_tensor, shares_memory
+from ..core.tensors import full_tensor, is_compiling, is_dtensor, is_sharded_tensor, shares_memory
 from ..core.tracing import recorded
-from ..core.units import ParamInfo, SavedValue
-from ..patching.patcher import Function, Patcher, require
-from .buffer_dtypes import inherit_original_dtypes, original_dtypes
-from .full_params import meet_to_summon, summoned
-from .handles import handles_of
-from .unit import Fsdp1Unit, units_in
+from ..core.units import ParamInfo
+from ..patching.patcher import Function, Patcher, require, traced
+from .summon import meet_to_summon, recover_owners_outside
+from .unit import Fsdp1Unit, unit_of, units_in
+from .unit_copy import SavedValueWatcher, follow_saved_value
+from .weights import dtypes_on_record, handles_of, is_idle
+
+if TYPE_CHECKING:
+    from torch.distributed.checkpoint.state_dict import _StateDictInfo
 
 Owned = list[tuple[Fsdp1Unit, list[ParamInfo]]]
 """Units outside a part, each with the weights of the part that it owns."""
@@ -54,6 +61,7 @@ def install(patcher: Patcher) -> None:
     patcher.wrap(nn.Module, "state_dict", _save_full_weights)
     patcher.wrap(nn.Module, "load_state_dict", _load_full_weights, takes=["self", "state_dict"])
     patcher.wrap(nn.Module, "apply", _apply_to_full_weights, takes=["self", "fn"])
+    SavedValueWatcher().start(patcher, first=True)  # an edit that it writes back makes a unit stale
     patcher.on_revert(UNITS.subscribe(inherit_original_dtypes, Fsdp1Unit))
 
 
@@ -61,7 +69,7 @@ def _save_full_weights(original: Function) -> Function:
     """A stock part's state dict lacks the weights of an enclosing unit, or holds flat shards."""
 
     @traced
-    def state_dict(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def state_dict(self: nn.Module, *args: Any, **kwargs: Any) -> object:
         if is_compiling() or _call.running or not UNITS:
             return original(self, *args, **kwargs)
         prefix = kwargs.get("prefix") or (args[1] if len(args) > 1 else "")
@@ -70,7 +78,7 @@ def _save_full_weights(original: Function) -> Function:
             for owner, infos in owned:
                 _detach_from_owner(state, prefix, self, owner.fsdp, _keys(self, infos))
                 _copy_remaining_views(state, owner.fsdp)
-        _announce_saved_values(state, prefix, self, [owner for owner, _ in owned])
+        _follow_the_values_of_copies(state, prefix, self, [owner for owner, _ in owned])
         return state
 
     return state_dict
@@ -80,7 +88,9 @@ def _load_full_weights(original: Function) -> Function:
     """On stock, loading a part's weights that an enclosing unit owns fails on keys or shapes."""
 
     @traced
-    def load_state_dict(self: nn.Module, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+    def load_state_dict(
+        self: nn.Module, state_dict: Any, *args: object, **kwargs: object
+    ) -> object:
         if is_compiling() or _call.running or not UNITS or not isinstance(state_dict, Mapping):
             return original(self, state_dict, *args, **kwargs)
         with outer_weights_unsharded(self, writeback=True) as owned:
@@ -128,7 +138,7 @@ def outer_weights_unsharded(part: nn.Module, writeback: bool, warn: bool = True)
         with contextlib.ExitStack() as stack:
             for owner, _ in owned:
                 stack.enter_context(recorded("all_gather_for_a_part", owner.path))
-                stack.enter_context(summoned(owner, writeback))
+                stack.enter_context(owner.summoned(writeback))
             yield owned
     except BaseException:
         # Torch unshards in one state-dict hook and reshards in another, which an error skips.
@@ -140,32 +150,13 @@ def outer_weights_unsharded(part: nn.Module, writeback: bool, warn: bool = True)
         _call.running = was_running
 
 
-def _is_idle(handle: FlatParamHandle) -> bool:
-    return handle._training_state is HandleTrainingState.IDLE
-
-
-def recover_owners_outside(part: nn.Module) -> Owned:
-    """Recover the outside owners of the part's weights from a failed backward; return idle ones.
-
-    The weights of an owner that is running or summoned are in place already.
-    """
-    owned = [
-        (owner, infos)
-        for owner, infos in UNITS.owners_outside(part)
-        if isinstance(owner, Fsdp1Unit)
-    ]
-    for owner, _ in owned:
-        owner.recover()
-    return [(owner, infos) for owner, infos in owned if _is_idle(owner.fsdp._handle)]
-
-
 def _meet_to_summon_owners(part: nn.Module, warn: bool) -> Owned:
     """Return the owners that can be unsharded without turning a local call into a collective."""
     owned = recover_owners_outside(part)
     if not owned or owned[0][0].is_saved_on_every_rank:
         return owned
     inner_handles = handles_of(units_in(part))
-    if any(handle.uses_sharded_strategy and _is_idle(handle) for handle in inner_handles):
+    if any(handle.uses_sharded_strategy and is_idle(handle) for handle in inner_handles):
         for owner, _ in owned:
             meet_to_summon(owner, f"Saving or loading {UNITS.path(part)}", "fsdp1_part_state")
         return owned
@@ -191,11 +182,11 @@ def _by_key(part: nn.Module, infos: list[ParamInfo]) -> dict[str, ParamInfo]:
     }
 
 
-def _announce_saved_values(
+def _follow_the_values_of_copies(
     state: dict[str, Any], prefix: str, part: nn.Module, outer: list[Fsdp1Unit]
 ) -> None:
-    """Pass each saved value that is a clone to the ``on_state_dict`` callback of its unit."""
-    units = [unit for unit in (*units_in(part), *outer) if unit.on_state_dict]
+    """Have edits of the cloned values in a deep copy's state dict reach its weights."""
+    units = [unit for unit in (*units_in(part), *outer) if unit.is_a_copy]
     buffers = part.named_buffers() if units else ()
     buffer_keys = {id(buffer): prefix + clean_tensor_name(name) for name, buffer in buffers}
     for unit in units:
@@ -222,7 +213,7 @@ def _announce_saved_values(
                 if is_full and first is not value:  # a tied weight's keys share their memory
                     state[key] = first
                     continue
-                unit.on_state_dict(SavedValue(key, value, source, is_full))  # type: ignore[misc]
+                follow_saved_value(unit, key, value, source, is_full)
 
 
 def _warn_of_shards(part: nn.Module, infos: list[ParamInfo]) -> None:
@@ -292,3 +283,116 @@ def _chunk(value: torch.Tensor, owner: FSDP) -> torch.Tensor:
         owner.process_group,  # type: ignore[arg-type]
         owner._fsdp_extension,
     )
+
+
+# The dtypes that buffers had before mixed precision cast them, which checkpoints restore
+
+
+def original_dtypes(part: nn.Module, owner: FSDP) -> dict[str, torch.dtype]:
+    """Map the names of the part's buffers to the original dtypes that ``owner`` has recorded."""
+    original = dtypes_on_record(owner)
+    return {
+        clean_tensor_name(name): original[id(buffer)]
+        for name, buffer in part.named_buffers()
+        if id(buffer) in original
+    }
+
+
+def inherit_original_dtypes(unit: Fsdp1Unit) -> None:
+    """Correct the buffer dtypes that a new unit has recorded.
+
+    An inner unit that is initialised has cast its buffers, so the new unit saw the cast dtypes.
+    """
+    recorded = unit.fsdp._buffer_name_to_orig_dtype
+    if not recorded:
+        return
+    original: dict[int, torch.dtype] = {}
+    inner_units: list[FSDP] = FSDP.fsdp_modules(unit.fsdp)[1:]
+    for inner in inner_units:  # the deepest, which was built first, comes last
+        if inner._is_root is not None and (cast_to := inner.mixed_precision.buffer_dtype):
+            cast = {id(buffer) for buffer in inner.buffers() if buffer.dtype == cast_to}
+            original.update(item for item in dtypes_on_record(inner).items() if item[0] in cast)
+    if not original:
+        return
+    for name, buffer in unit.fsdp.named_buffers():
+        if id(buffer) in original and clean_tensor_name(name) in recorded:
+            recorded[clean_tensor_name(name)] = original[id(buffer)]
+
+
+# torch.distributed.checkpoint's get and set functions, on a part
+
+
+def install_dcp(patcher: Patcher) -> None:
+    dcp_state_dict = sys.modules["torch.distributed.checkpoint.state_dict"]
+    patcher.wrap(
+        dcp_state_dict,
+        "_load_model_state_dict",
+        _unshard_before_listing,
+        takes=["model", "state_dict", "info"],
+    )
+    if "_is_root" in dcp_state_dict._verify_state_dict.__code__.co_names:
+        patcher.wrap(
+            dcp_state_dict,
+            "_verify_state_dict",
+            _accept_a_part,
+            takes=["model_state_dict", "optim_state_dict", "info"],
+        )
+
+
+def _unshard_before_listing(original: Function) -> Function:
+    """For a full state dict, DCP lists the weights before it loads them, and would find shards."""
+
+    def _load_model_state_dict(
+        model: nn.Module, state_dict: object, info: _StateDictInfo
+    ) -> object:
+        if not (info.full_state_dict and info.fsdp_modules):
+            return original(model, state_dict, info)
+        with outer_weights_unsharded(model, writeback=True):
+            return original(model, state_dict, info)
+
+    return _load_model_state_dict
+
+
+def _accept_a_part(original: Function) -> Function:
+    """Older releases insist that one of the units is a root."""
+
+    def _verify_state_dict(
+        model_state_dict: object, optim_state_dict: object, info: _StateDictInfo
+    ) -> None:
+        first = unit_of(info.fsdp_modules[0]) if info.fsdp_modules else None
+        with (
+            first.acting_as_root()
+            if first and not first.fsdp._is_root
+            else contextlib.nullcontext()
+        ):
+            original(model_state_dict, optim_state_dict, info)
+
+    return _verify_state_dict
+
+
+# Sharded optimizer state for parameters that no unit manages
+
+
+def install_optim_state(patcher: Patcher) -> None:
+    patcher.wrap(
+        _optim_utils,
+        "_flatten_optim_state_dict",
+        _all_gather_unmanaged_state,
+        uses=["_OptimStateKey"],
+        rebind_in="torch.",
+    )
+
+
+def _all_gather_unmanaged_state(original: Function) -> Function:
+    """Stock torch hands the optimizer the state of an unmanaged parameter while still sharded."""
+
+    def _flatten_optim_state_dict(*args: object, **kwargs: object) -> dict[str, Any]:
+        flattened = original(*args, **kwargs)
+        for key, state in flattened["state"].items():
+            if not getattr(key, "is_fsdp_managed", True):
+                for name in sorted(state):
+                    if is_sharded_tensor(state[name]):
+                        state[name] = full_tensor(state[name])
+        return flattened
+
+    return _flatten_optim_state_dict

@@ -1,9 +1,16 @@
-"""Let the module tree decide the root. See [Note: Adoption]."""
+"""Let the module tree decide the root. See [Note: Adoption].
+
+Stock torch makes a root of whichever unit initialises first, and the real root then fails its
+assertion about ``_is_root``. Here a nested unit that initialises first is marked as no root, and
+the real root adopts it later: both happen in ``_adopting_inner_units``.
+"""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import gc
+import weakref
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import nn
@@ -12,14 +19,18 @@ from torch.distributed.fsdp import _runtime_utils, _traversal_utils, _unshard_pa
 from torch.distributed.fsdp._common_utils import TrainingState
 from torch.distributed.fsdp._flat_param import FlatParamHandle
 
-from ..core.passes import refuse_to_adopt_kept
+from ..core.entry import refuse_to_adopt_kept
 from ..core.registry import UNITS
 from ..core.tensors import in_backward
 from ..core.tracing import recording_adoption
+from ..core.units import Tree
+from ..patching.activation import ACTIVATION
 from ..patching.patcher import Function, Patcher, require
-from . import root_only_calls, series
-from .handles import forget_order, handles_of, storage_is_current
 from .unit import UNIT, Fsdp1Unit, unit_of
+from .weights import forget_order, handles_of, storage_is_current
+
+Claim = Callable[[Fsdp1Unit], bool]
+"""Tells whether an enclosing unit has taken over a root-only call from the units below it."""
 
 
 def install(patcher: Patcher) -> None:
@@ -48,8 +59,7 @@ def install(patcher: Patcher) -> None:
     )
     if hasattr(_unshard_param_utils, "_get_fsdp_root_states_with_modules"):
         patcher.wrap(_unshard_param_utils, "_get_fsdp_root_states_with_modules", _summon_parts_too)
-    root_only_calls.install(patcher)
-    series.install(patcher)
+    _install_root_only_calls(patcher)
     patcher.on_revert(_hand_back)
     patcher.on_revert(UNITS.subscribe(_demote_children, Fsdp1Unit))
 
@@ -79,8 +89,25 @@ def _initialise_by_structure(original: Function) -> Function:
     return _lazy_init
 
 
+def share_one_tree(original: Function) -> Function:
+    """Units that torch initialises together must see each other's passes."""
+
+    def _share_state_and_init_handle_attrs(root_state: FSDP, root_module: nn.Module) -> None:
+        units = list(filter(None, map(unit_of, root_state._all_fsdp_states)))
+        top = unit_of(root_state)
+        with contextlib.ExitStack() as stack:
+            if top is not None and ACTIVATION.is_active("fsdp1_root"):
+                stack.enter_context(_adopting_inner_units(top, units))
+            for unit in units:
+                unit.recover()  # only its former tree knows of a backward that failed
+            original(root_state, root_module)
+            Tree.adopting(units)
+
+    return _share_state_and_init_handle_attrs
+
+
 @contextlib.contextmanager
-def adopting_inner_units(top: Fsdp1Unit, units: list[Fsdp1Unit]) -> Iterator[None]:
+def _adopting_inner_units(top: Fsdp1Unit, units: list[Fsdp1Unit]) -> Iterator[None]:
     """Let ``top`` adopt ``units`` while torch shares its state with them.
 
     Torch asserts at that point that no inner unit has been initialised. This is not done in our
@@ -194,3 +221,109 @@ def _hand_back() -> None:
             unit.set_is_root(is_initialised=False)
             _renew_exec_order(unit.fsdp)
             forget_order(handles_of([unit]))
+
+
+# Until an enclosing unit has run, a part may make the calls that torch reserves for a root
+
+
+def _install_root_only_calls(patcher: Patcher) -> None:
+    patcher.wrap(FSDP, "no_sync", _allow_no_sync, uses=["_is_root"])
+    patcher.wrap(FSDP, "clip_grad_norm_", _allow_until(_has_run), uses=["_is_root", "_all_handles"])
+    # PyTorch's own test expects the refusal once check_is_root() has named the root.
+    patcher.wrap(
+        FSDP,
+        "register_comm_hook",
+        _allow_until(lambda unit: _has_run(unit) or unit.was_named_root),
+    )
+    patcher.wrap(FSDP, "check_is_root", _remember_the_answer)
+    patcher.wrap(FSDP, "fsdp_modules", _list_a_parts_roots, takes=["module", "root_only"])
+
+
+def _has_run(unit: Fsdp1Unit) -> bool:
+    return unit.has_been_entry
+
+
+def _is_claimed(unit: Fsdp1Unit, claims: Claim) -> bool:
+    # The hidden root behind make_root claims nothing: its units were roots that made these calls.
+    return any(claims(outer) and not outer.is_hidden_root for outer in unit.ancestors())
+
+
+def _acting_as_root_unless_claimed(
+    fsdp: FSDP, claims: Claim
+) -> contextlib.AbstractContextManager[None]:
+    if (unit := unit_of(fsdp)) is None:
+        return contextlib.nullcontext()
+    _runtime_utils._lazy_init(fsdp, fsdp)
+    if not fsdp._is_root and _is_claimed(unit, claims):
+        _let_go_of_dropped_ancestors(unit)
+        _runtime_utils._lazy_init(fsdp, fsdp)
+        if _is_claimed(unit, claims):
+            return contextlib.nullcontext()  # torch raises its usual error
+    return unit.acting_as_root()
+
+
+def _let_go_of_dropped_ancestors(unit: Fsdp1Unit) -> None:
+    """Collect any enclosing unit that the user has dropped, so that ranks agree that it is gone.
+
+    Such a unit lives on in reference cycles, and through the ``UnitRef`` that its modules hold.
+    """
+    refs = [(outer.unit_ref, weakref.ref(outer)) for outer in unit.ancestors()]
+    for unit_ref, _ in refs:
+        unit_ref.unit = None
+    gc.collect()
+    for unit_ref, weak_unit in refs:
+        unit_ref.unit = weak_unit()
+
+
+def _allow_until(claims: Claim) -> Callable[[Function], Function]:
+    """On stock torch, a part that is used first is a root, and so may make a root-only call.
+
+    Here it is no root, but may still make the call until an enclosing unit ``claims`` it.
+    """
+
+    def make_wrapper(original: Function) -> Function:
+        def root_only_call(self: FSDP, *args: object, **kwargs: object) -> object:
+            with _acting_as_root_unless_claimed(self, claims):
+                return original(self, *args, **kwargs)
+
+        return root_only_call
+
+    return make_wrapper
+
+
+def _allow_no_sync(original: Function) -> Function:
+    """Torch refuses ``no_sync`` on a part. Let the part act as a root just to enter the context."""
+
+    @contextlib.contextmanager
+    def no_sync(self: FSDP) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            with _acting_as_root_unless_claimed(self, _has_run):
+                stack.enter_context(original(self))
+            yield
+
+    return no_sync
+
+
+def _list_a_parts_roots(original: Function) -> Function:
+    """On stock, this call makes roots of a part's outermost units, and programs clip over them."""
+
+    def fsdp_modules(module: nn.Module, root_only: bool = False) -> list[FSDP]:
+        roots = original(module, root_only)
+        tops = map(unit_of, UNITS.outermost(module) if root_only else ())
+        unclaimed = [unit.fsdp for unit in tops if unit and not _is_claimed(unit, _has_run)]
+        listed = set(map(id, (*roots, *unclaimed)))
+        return [fsdp for fsdp in original(module) if id(fsdp) in listed] if unclaimed else roots
+
+    return fsdp_modules
+
+
+def _remember_the_answer(original: Function) -> Function:
+    """On stock, this call makes a root, after which its inner units refuse a communication hook."""
+
+    def check_is_root(self: FSDP) -> bool:
+        is_root, unit = original(self), unit_of(self)
+        if unit is not None:
+            unit.was_named_root |= is_root and not unit.is_nested
+        return is_root
+
+    return check_is_root

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import nn
@@ -13,44 +12,15 @@ from torch.distributed.fsdp import _unshard_param_utils
 from torch.distributed.fsdp._common_utils import TrainingState, _set_fsdp_flattened
 from torch.distributed.fsdp._flat_param import FlatParamHandle
 
-from ..core import originals
+from ..core.entry import not_watching
 from ..core.meeting import number_unit
-from ..core.passes import is_between_passes, not_watching, pause_watching, resume_watching
-from ..core.registry import UNITS
-from ..core.units import Memo
-from ..patching.patcher import Function, Patcher, temporarily
-from . import edit_counts, full_params, gradients, unshard
-from .assignment import keeping_assignments
-from .handles import handles_of
+from ..core.registry import UNITS, gradient_hook_tables, record_originals
+from ..patching.patcher import Function, Patcher
+from . import collectives
 from .inner_calls import Fsdp1Calls
-from .stand_in import Fsdp1StandIn
+from .summon import announce_summon
 from .unit import UNIT, Fsdp1Unit, units_in
-from .unit_copy import Fsdp1Copy
-
-
-class _CompleteUnit(Fsdp1Unit):
-    """A unit with the operations that other files of this folder build on unit.py."""
-
-    announce_reshard = edit_counts.announce_reshard
-    count_shard_edits = edit_counts.count_shard_edits
-    count_shard_edits_between_passes = edit_counts.count_shard_edits_between_passes
-    count_edits = edit_counts.count_edits
-    all_gather = full_params.all_gather
-    bypassing_fsdp = full_params.bypassing_fsdp
-    saving_on_every_rank = full_params.saving_on_every_rank
-    local_gradients = gradients.local_gradients
-    may_have_gradients_elsewhere = gradients.may_have_gradients_elsewhere
-    no_sync = gradients.no_sync
-
-    def __init__(self, fsdp: FSDP) -> None:
-        super().__init__(fsdp)
-        self.calls = Fsdp1Calls(self)
-
-    def start_copy(self, memo: Memo) -> Fsdp1Copy:
-        return Fsdp1Copy(self, memo)
-
-    def make_stand_in(self, model: nn.Module, top_units: list[Any]) -> Fsdp1StandIn:
-        return Fsdp1StandIn(model, top_units)
+from .weights import handles_of
 
 
 def install(patcher: Patcher) -> None:
@@ -67,11 +37,11 @@ def install(patcher: Patcher) -> None:
     patcher.wrap(
         _unshard_param_utils,
         "_unshard_fsdp_state_params",
-        _announce_summon,
+        announce_summon,
         takes=["module", "state", "writeback"],
         rebind_in="torch.",
     )
-    unshard.install(patcher)
+    collectives.install(patcher)
     patcher.on_revert(_forget_units)
 
 
@@ -87,14 +57,14 @@ def _forget_units() -> None:
 def _record_unit(original: Function) -> Function:
     """A stock unit cannot tell whether another encloses it, so it takes itself for the root."""
 
-    def __init__(self: FSDP, module: nn.Module, *args: Any, **kwargs: Any) -> None:
+    def __init__(self: FSDP, module: nn.Module, *args: object, **kwargs: object) -> None:
         _mark_views_as_flattened(module)
         original(self, module, *args, **kwargs)
         if any(isinstance(inner, FSDP) for inner in UNITS.plain(self)[1:]):
             return  # some of it was sharded while the overrides were off, so it runs as on stock
         buffers = (buffer for ignored in self._ignored_modules for buffer in ignored.buffers())
         UNITS.ignored[self] = [*self._ignored_params, *buffers]
-        UNITS.add(_CompleteUnit(self))
+        UNITS.add(Fsdp1Unit(self, Fsdp1Calls))
         self.__dict__[UNIT].number = number_unit(self.module, self.process_group)
 
     return __init__
@@ -120,11 +90,11 @@ def _record_originals(original: Function) -> Function:
         self: FlatParamHandle,
         params: Sequence[torch.Tensor],
         fully_sharded_module: nn.Module,
-        *args: Any,
-        **kwargs: Any,
+        *args: object,
+        **kwargs: object,
     ) -> None:
-        originals.record(UNITS.plain(fully_sharded_module), params)
-        self._overrides_hooks = list(map(originals.gradient_hook_tables, params))  # type: ignore[attr-defined]
+        record_originals(UNITS.plain(fully_sharded_module), params)
+        self._overrides_hooks = list(map(gradient_hook_tables, params))  # type: ignore[attr-defined]
         original(self, params, fully_sharded_module, *args, **kwargs)
 
     return __init__
@@ -133,7 +103,7 @@ def _record_originals(original: Function) -> Function:
 def _notice_conversion(original: Function) -> Function:
     """.to(), .double() and the like replace the shard, and stock torch goes on with the old one."""
 
-    def _apply(self: FSDP, *args: Any, **kwargs: Any) -> Any:
+    def _apply(self: FSDP, *args: object, **kwargs: object) -> object:
         UNITS.epoch += 1
         if self._handle is not None and self.training_state is TrainingState.IDLE:
             # Or torch would hand the last step's gradient back to parameters that were zeroed.
@@ -144,29 +114,3 @@ def _notice_conversion(original: Function) -> Function:
             return original(self, *args, **kwargs)
 
     return _apply
-
-
-def _announce_summon(original: Function) -> Function:
-    """A stock summon or state dict reads a kept unit's parameters, even if the shard is newer."""
-
-    @contextlib.contextmanager
-    def _unshard_fsdp_state_params(
-        module: nn.Module, state: FSDP, writeback: bool, *args: Any, **kwargs: Any
-    ) -> Iterator[None]:
-        unit: Fsdp1Unit | None = state.__dict__.get(UNIT)
-        if unit is None or not unit.is_idle() or unit.is_unsharded_by_user:
-            with original(module, state, writeback, *args, **kwargs):
-                yield
-            return
-        with contextlib.ExitStack() as stack:
-            if is_between_passes(unit):
-                stack.callback(resume_watching, [unit])
-            pause_watching([unit], refresh_for="a summon of {}")
-            unit.before_reshard()  # torch itself writes back edits made in a summon
-            stack.enter_context(temporarily(unit, why="it is summoned", is_unsharded_by_user=True))
-            stack.enter_context(original(module, state, writeback, *args, **kwargs))
-            if writeback:
-                stack.enter_context(keeping_assignments(unit))
-            yield
-
-    return _unshard_fsdp_state_params

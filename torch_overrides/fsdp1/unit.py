@@ -3,14 +3,24 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import enum
 import weakref
-from typing import Any, Literal
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.fsdp import (
+    FullStateDictConfig,
+    StateDictType,
+    _runtime_utils,
+    _traversal_utils,
+    _unshard_param_utils,
+)
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
-from torch.distributed.fsdp import _runtime_utils, _traversal_utils
 from torch.distributed.fsdp._common_utils import HandleTrainingState, TrainingState
+from torch.distributed.fsdp._unshard_param_utils import FLAT_PARAM
 from torch.utils.hooks import RemovableHandle
 
 from ..core.meeting import meet_to_reduce
@@ -24,24 +34,46 @@ from ..core.tensors import (
     set_data,
     shares_memory,
     split_off_tensors,
+    version_of,
 )
-from ..core.tree import Tree
-from ..core.units import DataParallel, ParamInfo
-from ..patching.patcher import temporarily
-from .handles import HOOK_STATE, handles_of, is_unsharded, needs_unshard
-from .weights import sharded_weights
+from ..core.units import Calls, DataParallel, LocalGradient, Memo, NotReduced, ParamInfo, Tree
+from ..patching.patcher import do_nothing, temporarily
+from .unit_copy import Fsdp1Copy, write_back_saved_values
+from .weights import (
+    HOOK_STATE,
+    dtypes_on_record,
+    handles_of,
+    is_unsharded,
+    leaves_out_a_rank,
+    needs_unshard,
+    sharded_weights,
+    storage_is_current,
+)
 
 # Read through __dict__, because FSDP forwards unknown attributes to the module that it wraps.
 UNIT = "_overrides_unit"
+_PASSED_ON = ("named_modules", "state_dict", "load_state_dict", "apply", "_apply")
+
+
+class Reshards(enum.Enum):
+    """When a unit that a forward has unsharded next reshards."""
+
+    AS_USUAL = enum.auto()
+    """At the end of that forward, if its place in the model and the user's settings say so."""
+    LATER = enum.auto()
+    """Not before the enclosing call, such as ``generate()``, has returned."""
+    AFTER_A_FORWARD = enum.auto()
+    """A forward has raised, and one rank may repeat it alone. Inner calls do not count, since that
+    rank may be looking for the cause with them."""
+    AFTER_ANY_CALL = enum.auto()
+    """An inner call has raised, and one rank may repeat it alone."""
 
 
 class Fsdp1Unit(RegisteredUnit):
-    """structure.py completes this class with the operations that other files build on it."""
-
     has_dtensors = False
     tree: Tree[Fsdp1Unit]  # type: ignore[assignment]
 
-    def __init__(self, fsdp: FSDP) -> None:
+    def __init__(self, fsdp: FSDP, make_calls: Callable[[Fsdp1Unit], Calls]) -> None:
         super().__init__((fsdp,))
         self.fsdp: Any = fsdp
         """The FullyShardedDataParallel instance. It is untyped because torch declares ``_handle``
@@ -54,10 +86,7 @@ class Fsdp1Unit(RegisteredUnit):
         self.checked_at = self.listed_at = -1
         """The registry's epochs when the storage was last checked, and torch's lists updated."""
         self.has_been_entry = False
-        self.interrupted: Literal["forward", "inner call"] | None = None
-        """What raised and left the unit unsharded. Only a repeat of that reshards it."""
-        self.stays_unsharded = False
-        """Whether the unit skips resharding after forward, although it is not a root."""
+        self.reshards = Reshards.AS_USUAL
         self.entry_dtypes: set[tuple[torch.dtype, ...]] = set()
         """Input dtypes of the direct calls that activation checkpointing may repeat."""
         self.entry_dtypes_after_backward: set[tuple[torch.dtype, ...]] = set()
@@ -71,6 +100,7 @@ class Fsdp1Unit(RegisteredUnit):
         """Whether all ranks are known to be in the running state-dict call."""
         self.inner_call: nn.Module | None = None
         """The module that FSDP's forward is running in place of the wrapped one."""
+        self.calls = make_calls(self)
 
     # Its place in the model
 
@@ -203,9 +233,12 @@ class Fsdp1Unit(RegisteredUnit):
         """Whether the running forward is only that of a module inside the unit."""
         return self.inner_call is not None and self.inner_call is not self.module
 
+    def resharding_later(self, why: str) -> contextlib.AbstractContextManager[None]:
+        return temporarily(self, why=why, reshards=Reshards.LATER)
+
     def prepare_as_root(
         self, args: Any, kwargs: Any, casts: bool, over: list[Fsdp1Unit] | None = None
-    ) -> Any:
+    ) -> tuple[list[object], dict[str, object]]:
         """Wait for the optimizer's writes, cast buffers, and move and perhaps cast the inputs."""
         tensors, merge = split_off_tensors(args, kwargs)
         with self.acting_as_root(over):
@@ -304,7 +337,7 @@ class Fsdp1Unit(RegisteredUnit):
 
     # Its unsharded parameters
 
-    def filter_kept(self, units: list[Any]) -> list[Any]:
+    def filter_kept(self, units: list[Fsdp1Unit]) -> list[Fsdp1Unit]:
         # ``is_unsharded`` is inlined to save a call per unit, as this runs after every forward.
         return [
             unit
@@ -349,6 +382,177 @@ class Fsdp1Unit(RegisteredUnit):
             self.make_idle()
             for param, data in assigned:  # keep `p.data = new` for the next unshard to pick up
                 set_data(param, data)
+
+    def announce_reshard(self) -> None:
+        handle = self.fsdp._handle
+
+        def free() -> None:
+            del handle._free_unsharded_flat_param
+            try:
+                self.before_reshard()
+            finally:
+                handle._free_unsharded_flat_param()
+
+        # On the instance, not the class, so that a unit that is not kept pays nothing.
+        handle.__dict__["_free_unsharded_flat_param"] = free
+
+    def count_shard_edits(self) -> list[object]:
+        params, weights = self.fsdp._handle.flat_param._params, self.weights
+        if params is None:
+            return [weights[0].shard_edits._version] * len(weights)
+        return [
+            (weight.shard_edits._version, param.is_inference() or param._version)
+            for weight, param in zip(weights, params)
+        ]
+
+    def count_shard_edits_between_passes(self) -> list[object]:
+        flat_param = self.fsdp._handle.flat_param
+        if flat_param._params is None:
+            # A forward that edits its weights, as an embedding with max_norm does, counts here too.
+            return [(version_of(flat_param), flat_param.untyped_storage())] * len(self.weights)
+        # An assignment to ``.data`` shows in the storage, also where the shard is empty.
+        return [param.untyped_storage() for param in flat_param._params]
+
+    def count_edits(self) -> list[object]:
+        flat_param = self.fsdp._handle.flat_param
+        if flat_param._params is not None:  # the views share the flat parameter's counter
+            return [version_of(flat_param)] * len(flat_param._params)
+        counts: list[object] = []
+        for name, module, _ in flat_param._param_infos:
+            view = module.__dict__.get(name)
+            if type(view) is not torch.Tensor or view.is_inference():
+                counts.append(None)
+            else:  # a view counts apart from the shard only after inference: see collectives.py
+                counts.append((view._base is flat_param or view._version, view.untyped_storage()))
+        return counts
+
+    def write_back(self) -> None:
+        write_back_saved_values([self])
+        super().write_back()
+
+    # Its weights in full precision
+
+    def summoned(
+        self,
+        writeback: bool,
+        rank0_only: bool = False,
+        offload_to_cpu: bool = False,
+        with_grads: bool = False,
+    ) -> contextlib.AbstractContextManager[None]:
+        """Summon the unit's own weights without initialising it, which would affect inner units."""
+        if not storage_is_current(self.fsdp._handle):
+            self.fsdp._handle.init_flat_param_attributes()
+        return _unshard_param_utils._unshard_fsdp_state_params(
+            self.fsdp, self.fsdp, writeback, rank0_only, offload_to_cpu, with_grads
+        )
+
+    def all_gather(self) -> list[torch.Tensor]:
+        if (handle := self.fsdp._handle) is None:
+            return []
+        if any(extension is not None for extension in handle.flat_param._param_extensions):
+            raise NotImplementedError(
+                f"torch_overrides cannot make plain weights of {self.path}, which combines "
+                "FullyShardedDataParallel with tensor parallelism. Use FSDP.summon_full_params."
+            )
+        # Clones, because torch's views share one storage, which safetensors refuses.
+        with self.summoned(writeback=False):
+            infos = handle.flat_param._param_infos
+            return [getattr(info.module, info.param_name).detach().clone() for info in infos]
+
+    @contextlib.contextmanager
+    def bypassing_fsdp(self) -> Iterator[None]:
+        fsdp = self.fsdp
+        inner, handle = fsdp._fsdp_wrapped_module, fsdp._handle
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(_buffers_in_full_precision(fsdp))
+            stack.enter_context(
+                temporarily(
+                    fsdp,
+                    why="the wrapper must pass for the module inside, and add nothing to its names",
+                    forward=inner.__call__,
+                    _state_dict_type=StateDictType.FULL_STATE_DICT,
+                    _state_dict_config=FullStateDictConfig(),
+                    **{name: getattr(inner, name) for name in _PASSED_ON},
+                )
+            )
+            if handle is not None:
+                stack.enter_context(
+                    temporarily(
+                        handle,
+                        why="neither torch's own summon nor another unit's prefetch may unshard it",
+                        _training_state=HandleTrainingState.SUMMON_FULL_PARAMS,
+                        _prefetched=handle._prefetched,
+                        **dict.fromkeys(("pre_unshard", "unshard", "post_unshard"), do_nothing),
+                    )
+                )
+            registered = fsdp.module._parameters
+            if FLAT_PARAM in registered:
+                stack.callback(registered.update, {FLAT_PARAM: registered.pop(FLAT_PARAM)})
+            yield
+
+    @contextlib.contextmanager
+    def saving_on_every_rank(self, full_on_each: bool) -> Iterator[None]:
+        config = self.fsdp._state_dict_config
+        if full_on_each and getattr(config, "rank0_only", False):
+            config = dataclasses.replace(config, rank0_only=False)
+        with temporarily(
+            self.fsdp, why="each rank checks the keys itself", _state_dict_config=config
+        ):
+            with temporarily(self, why="no rank is calling alone", is_saved_on_every_rank=True):
+                yield
+
+    def start_copy(self, memo: Memo) -> Fsdp1Copy:
+        return Fsdp1Copy(self, memo)
+
+    # Its gradients
+
+    def local_gradients(self, positions: list[int]) -> Iterator[LocalGradient]:
+        handle = self.fsdp._handle
+        flat_param = handle.flat_param
+        process_groups = (self.fsdp.process_group,) if handle.uses_sharded_strategy else None
+        handle._reset_flat_param_grad_info_if_needed()
+        flat_grad = flat_param.grad
+        if flat_grad is not None and flat_grad.shape != flat_param.shape:
+            raise NotReduced
+        if not handle._use_orig_params and len(positions) == len(self.weights):
+            yield LocalGradient(flat_param, flat_grad, process_groups)  # its padding is zero
+            return
+        for position in positions:
+            info, gradient = flat_param._shard_param_infos[position], None
+            if handle._use_orig_params:
+                gradient = flat_param._params[position].grad
+            elif flat_grad is not None and info.in_shard:
+                gradient = flat_grad.narrow(0, info.offset_in_shard, info.numel_in_shard)
+            yield LocalGradient(flat_param, gradient, process_groups)
+
+    def may_have_gradients_elsewhere(self) -> bool:
+        handle = self.fsdp._handle
+        # A rank whose trainable local shards are all empty cannot tell whether there are gradients.
+        return handle._use_orig_params and (
+            handle.flat_param.grad is not None or leaves_out_a_rank(handle)
+        )
+
+    def no_sync(self) -> contextlib.AbstractContextManager[None]:
+        return self.fsdp.no_sync()
+
+
+@contextlib.contextmanager
+def _buffers_in_full_precision(fsdp: FSDP) -> Iterator[None]:
+    low_precision = fsdp.mixed_precision.buffer_dtype
+    original = dtypes_on_record(fsdp) if low_precision is not None else {}
+    cast = [
+        buffer
+        for module in UNITS.plain(fsdp)
+        for buffer in module._buffers.values()
+        if buffer is not None and buffer.dtype == low_precision and id(buffer) in original
+    ]
+    for buffer in cast:
+        set_data(buffer, buffer.to(original[id(buffer)]))
+    try:
+        yield
+    finally:
+        for buffer in cast:
+            set_data(buffer, buffer.to(low_precision))
 
 
 def units_in(module: nn.Module) -> list[Fsdp1Unit]:

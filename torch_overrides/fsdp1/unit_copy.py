@@ -7,18 +7,22 @@ So its attributes are copied, except for what a pass or the first use adds.
 from __future__ import annotations
 
 import copy
+import weakref
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import nn
+from torch.autograd.graph import increment_version
 from torch.distributed.fsdp import _init_utils, _unshard_param_utils
 from torch.distributed.fsdp._common_utils import HandleTrainingState, TrainingState
 from torch.distributed.fsdp._flat_param import FlatParameter, FlatParamHandle
 
+from ..core.entry import Watcher
 from ..core.registry import UNITS
-from ..core.tensors import get_data, set_data, shares_memory
-from ..core.units import Memo, Unit, UnitCopy
-from .handles import HOOK_STATE
-from .unit import Fsdp1Unit
+from ..core.tensors import get_data, set_data, shares_memory, version_of
+from ..core.units import Memo, ShardedWeight, Unit, UnitCopy
+from .weights import HOOK_STATE
 
 _FLAT_PARAM_BUFFERS = (
     *("_local_shard", "_mp_shard", "_full_param_padded", "_full_prec_full_param_padded"),
@@ -31,6 +35,7 @@ _NEW_HANDLE = {
     **dict.fromkeys(("_needs_pre_forward_unshard", "_needs_pre_backward_unshard"), False),
     **dict.fromkeys(("_prefetched", "_ran_pre_backward_hook"), False),
 }
+_saved_values: weakref.WeakKeyDictionary[Unit, list[_SavedValue]] = weakref.WeakKeyDictionary()
 
 
 class Fsdp1Copy(UnitCopy):
@@ -39,11 +44,10 @@ class Fsdp1Copy(UnitCopy):
         *("_exec_order_data", "_free_event_queue", "_unshard_event", "_zero_scalar"),
         *("_default_stream", "_unshard_stream", "_pre_unshard_stream"),
         *("_post_backward_stream", "_all_reduce_stream"),
-        # These exist only on a torch with the patch series.
-        *("_late_root", "_saved_prefix"),
     )
 
-    def __init__(self, unit: Fsdp1Unit, memo: Memo) -> None:
+    def __init__(self, unit: Any, memo: Memo) -> None:
+        """``unit`` is an ``Fsdp1Unit``, whose file imports this one."""
         self._unit, self._memo = unit, memo
         fsdp, handle = unit.fsdp, unit.fsdp._handle
         shared = [fsdp._device_handle, fsdp._device_mesh, fsdp._fsdp_extension]
@@ -86,7 +90,7 @@ class Fsdp1Copy(UnitCopy):
                 _unshard_param_utils._register_flat_param(new, new)
         if (ignored := UNITS.ignored.get(old)) is not None:
             UNITS.ignored[new] = copy.deepcopy(ignored, self._memo)
-        unit = type(self._unit)(new)
+        unit = type(self._unit)(new, type(self._unit.calls))
         unit.number = number
         UNITS.add(unit)
         return unit
@@ -140,3 +144,84 @@ def _set_resharded_views(handle: FlatParamHandle) -> None:
     handle._use_unsharded_views(as_params=False)
     set_data(flat_param, shard)
     unsharded.untyped_storage().resize_(0)
+
+
+# Make edits of a deep copy's FSDP1 state dict reach its weights, as they do without FSDP.
+#
+# FSDP1's ``state_dict()`` holds clones, so an EMA that edits its values would do nothing. Programs
+# may count on that for a model that they wrapped themselves, so this is for deep copies only. An
+# edit is written back when its value is dropped, or before the unit's next use if that comes first.
+
+
+def follow_saved_value(
+    unit: Unit, key: str, value: torch.Tensor, source: ShardedWeight | torch.Tensor, is_full: bool
+) -> None:
+    """Follow ``value``, a clone of ``source``. ``is_full`` says that every rank has all of it."""
+    # A state dict leaves a kept unit kept, and an edit through ``.data`` would not make it stale.
+    if isinstance(source, ShardedWeight):
+        increment_version(source.shard_edits)
+    saved = _SavedValue(key, value, source, is_full)
+    _saved_values.setdefault(unit, []).append(saved)
+    weakref.finalize(value, saved.end).atexit = False
+
+
+class SavedValueWatcher(Watcher):
+    def refresh(self, units: Sequence[Unit], purpose: str) -> None:
+        write_back_saved_values(units)
+
+
+def write_back_saved_values(units: Sequence[Unit]) -> None:
+    for unit in units if _saved_values else ():
+        values = _saved_values.pop(unit, [])
+        if alive := [value for value in values if value.alias is not None]:
+            _saved_values[unit] = alive
+        for value in alive:
+            value.write_back()
+        if refused := [value for value in values if value.was_refused]:
+            for value in refused:
+                value.was_refused = False
+            raise RuntimeError(
+                f"torch_overrides: editing {refused[0].key!r} in place did not change the model, "
+                "because that FSDP state dict is sharded, or is on rank 0 only. Update the weights "
+                "through parameters(), or take the state dict under FULL_STATE_DICT on every rank. "
+                "To change only the state dict, assign a new tensor to the key."
+            )
+
+
+class _SavedValue:
+    """One value of a state dict. It holds the value's memory and counter, but not the value."""
+
+    def __init__(
+        self, key: str, value: torch.Tensor, source: ShardedWeight | torch.Tensor, is_full: bool
+    ) -> None:
+        self.key, self._source = key, weakref.ref(source)
+        self.alias: Any = value.detach()
+        self.was_refused = False
+        self._version, self._is_new = version_of(self.alias), True
+        self._before = self._own_elements().clone() if is_full else None
+
+    def _own_elements(self) -> torch.Tensor:
+        source = self._source()
+        return source.cut(self.alias) if isinstance(source, ShardedWeight) else self.alias
+
+    def end(self) -> None:
+        self._is_new = True
+        self.write_back()
+        self.alias = self._before = None
+
+    @torch.no_grad()
+    def write_back(self) -> None:
+        """Write the elements that have changed. ``.data`` raises no counter, so look once."""
+        source, version = self._source(), version_of(self.alias)
+        is_edited, self._version = version != self._version, version
+        is_due, self._is_new = is_edited or self._is_new, False
+        if self._before is None:
+            self.was_refused |= is_edited
+        elif is_due and source is not None:
+            is_weight = isinstance(source, ShardedWeight)
+            own = source.local_shard() if isinstance(source, ShardedWeight) else get_data(source)
+            now = self._own_elements()
+            own.copy_(now.to(own).where((now != self._before).to(own.device), own))
+            self._before = now.clone()
+            if is_edited and is_weight:
+                increment_version(source.shard_edits)  # type: ignore[union-attr]

@@ -17,8 +17,8 @@ from torch._ops import OpOverload
 from torch.autograd.graph import increment_version
 from torch.distributed.tensor import DTensor
 
-from ..core.compile import is_compiling, traced
-from ..patching.patcher import Function, Patcher
+from ..core.tensors import is_compiling
+from ..patching.patcher import Function, Patcher, traced
 
 Handler = Callable[[OpOverload, Any, Any], Any]
 """Runs an operation on DTensors. It takes the operation, its ``args`` and its ``kwargs``."""
@@ -46,7 +46,7 @@ def _wrap_operation(patcher: Patcher, operation: OpOverload, wrapper: Function) 
         if previous is not None:
             handlers[operation] = previous
 
-    def handle(_operation: OpOverload, args: Any, kwargs: Any) -> Any:
+    def handle(_operation: OpOverload, args: Any, kwargs: Any) -> object:
         with _lock:
             restore()  # DTensor's usual way can be reached only while it finds no handler of ours
             try:
@@ -59,7 +59,7 @@ def _wrap_operation(patcher: Patcher, operation: OpOverload, wrapper: Function) 
 
 
 def _run_on_each_type(
-    original: Function, tensors: list[torch.Tensor], *args: Any, **kwargs: Any
+    original: Function, tensors: list[torch.Tensor], *args: object, **kwargs: object
 ) -> None:
     chosen = [isinstance(tensor, DTensor) for tensor in tensors]
     if all(chosen) or not any(chosen):

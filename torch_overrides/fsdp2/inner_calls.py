@@ -1,23 +1,40 @@
-"""Run a method or an inner module as if from within an FSDP2 unit's forward."""
+"""Run a method, an inner module or make_root's model as if from an FSDP2 unit's forward."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
+from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 
-from ..core.calling import Body, Calls
 from ..core.outputs import call_before_backward, next_node_number, unshard_if_needed
-from ..core.tensors import expects_backward, in_autograd_grad, in_backward, tensors_in
+from ..core.registry import UNITS
+from ..core.tensors import (
+    expects_backward,
+    in_autograd_grad,
+    in_backward,
+    on_device,
+    order_streams,
+    tensors_in,
+)
+from ..core.units import Body, Calls, HiddenRoot, HiddenRootModule, Unit
 from ..patching.patcher import temporarily
-from .param_groups import FORWARD, IDLE, PRE_BACKWARD, needs_unshard, param_groups_of
 from .unit import Fsdp2Unit
+from .weights import (
+    FORWARD,
+    IDLE,
+    PRE_BACKWARD,
+    groups_to_all_gather,
+    init_state,
+    param_groups_of,
+    unshard_streams,
+)
 
 
 class Fsdp2Calls(Calls):
@@ -43,13 +60,9 @@ class Fsdp2Calls(Calls):
     def process_groups_to_unshard_on(self, module: nn.Module) -> list[dist.ProcessGroup]:
         if not self._unit.is_idle():
             return []
-        return [
-            param_group._all_gather_process_group
-            for param_group in param_groups_of(self._state)
-            if needs_unshard(param_group) and hasattr(param_group.mesh_info, "shard_process_group")
-        ]
+        return [group._all_gather_process_group for group in groups_to_all_gather(self._state)]
 
-    def run_as_forward(self, body: Body, tensors: list[Any]) -> Any:
+    def run_as_forward(self, body: Body, tensors: list[object]) -> object:
         unit, state = self._unit, self._state
         unit.before_forward()
         if unit.is_left_open():
@@ -74,13 +87,10 @@ class Fsdp2Calls(Calls):
         finally:
             unit.after_forward()
 
-    def has_full_weights(self) -> bool:
-        return all(param_group.is_unsharded for param_group in param_groups_of(self._state))
-
     def can_run_as_on_stock(self) -> bool:
-        return self.has_full_weights()
+        return self._unit.has_weights_for_backward()
 
-    def run_as_on_stock(self, body: Body, tensors: list[Any]) -> Any:
+    def run_as_on_stock(self, body: Body, tensors: list[object]) -> object:
         unit, first_node = self._unit, next_node_number()
         output = body(tensors)
         if not torch.is_grad_enabled() or not unit.is_idle():
@@ -94,7 +104,7 @@ class Fsdp2Calls(Calls):
             unit.join_on_gradient()
         return output
 
-    def run_inner(self, module: nn.Module, body: Body, tensors: list[Any]) -> Any:
+    def run_inner(self, module: nn.Module, body: Body, tensors: list[object]) -> object:
         state, first_node = self._state, next_node_number()
         policy = dataclasses.replace(state._mp_policy, cast_forward_inputs=False, output_dtype=None)
         finished = self._unit.count_finished_forwards()
@@ -109,9 +119,12 @@ class Fsdp2Calls(Calls):
             finally:
                 self._unit.forget_finished_forwards(finished)  # unless a backward may follow
         call_before_backward(_note_the_backward, self._unit, [output], first_node)
-        if self.has_full_weights():  # they may be used as tensors from now on
+        if self._unit.has_weights_for_backward():  # they may be used as tensors from now on
             self._unit.join_on_gradient()
         return output
+
+    def make_hidden_root(self, model: nn.Module, tops: list[nn.Module]) -> HiddenRoot:
+        return Fsdp2HiddenRoot(model, self._state)
 
     @contextlib.contextmanager
     def staying_unsharded(self) -> Iterator[None]:
@@ -139,3 +152,30 @@ def _reshard_as_after_forward(param_groups: list[FSDPParamGroup]) -> None:
 
 def _note_the_backward(unit: Fsdp2Unit) -> None:
     unit.backward_has_an_inner_call |= not in_autograd_grad()
+
+
+class Fsdp2HiddenRoot(HiddenRoot):
+    def __init__(self, model: nn.Module, like: FSDPState) -> None:
+        module = HiddenRootModule()
+        self._state = type(like)()
+        module.model = model
+        init_state(self._state, (module,), like, type(like._mp_policy)())
+        self.unit = cast("Unit", UNITS.of(module))
+
+    def run(self, forward: Callable[[], object]) -> object:
+        return self.unit.calls.run_as_forward(lambda _: forward(), [])
+
+    def initialise(self) -> None:
+        self._state._lazy_init()
+
+    def before_top_unit(self, module: nn.Module, args: Any, kwargs: Any) -> object:
+        self.initialise()
+        state = module._get_fsdp_state()  # type: ignore[operator]
+        # The model's forward may just have written the unit's weights.
+        order_streams(
+            first=[state._device_handle.current_stream()], then=unshard_streams(state._comm_ctx)
+        )
+        return None if state._device.type == "cpu" else on_device(args, kwargs, state._device)
+
+    def join_backward(self) -> None:
+        self._state._register_root_post_backward_final_callback()

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch import nn
 from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
@@ -17,31 +19,31 @@ from torch.utils.hooks import RemovableHandle
 
 from ..core.meeting import meet_to_reduce
 from ..core.registry import UNITS, RegisteredUnit
-from ..core.tensors import in_backward, is_dtensor
-from ..core.tree import Tree
-from ..core.units import DataParallel, ParamInfo
-from ..patching.patcher import temporarily
-from .param_groups import (
+from ..core.tensors import in_backward, is_dtensor, sharded_over
+from ..core.units import Calls, DataParallel, LocalGradient, Memo, NotReduced, ParamInfo, Tree
+from ..patching.patcher import do_nothing, temporarily
+from .unit_copy import Fsdp2Copy
+from .weights import (
     FORWARD,
     IDLE,
     PRE_BACKWARD,
+    RESHARDING_METHODS,
     UNIT,
+    Fsdp2Weight,
+    groups_to_all_gather,
     needs_unshard,
     param_groups_of,
     reshard_now,
     wait_for_reductions,
 )
-from .weights import Fsdp2Weight
 
 
 class Fsdp2Unit(RegisteredUnit):
-    """structure.py completes this class with the operations that other files build on it."""
-
     has_dtensors = True
     tree: Tree[Fsdp2Unit]  # type: ignore[assignment]
     weights: list[Fsdp2Weight]
 
-    def __init__(self, state: FSDPState) -> None:
+    def __init__(self, state: FSDPState, make_calls: Callable[[Fsdp2Unit], Calls]) -> None:
         super().__init__(tuple(state._modules))
         self.state = state
         state.__dict__[UNIT] = self
@@ -57,6 +59,7 @@ class Fsdp2Unit(RegisteredUnit):
         """The hooks of ``join_on_gradient``, until the next backward ends."""
         self.backward_has_an_inner_call = False
         """Whether the running backward has come through an inner call that stock torch lacks."""
+        self.calls = make_calls(self)
 
     # Its place in the model
 
@@ -105,7 +108,7 @@ class Fsdp2Unit(RegisteredUnit):
 
     def _predict_infos(self) -> list[ParamInfo]:
         """Predict ``param_infos()``: a unit is registered before fully_shard takes its weights."""
-        if self.is_stand_in:
+        if self.is_hidden_root:
             return []
         slots = [
             (module, name)
@@ -164,7 +167,7 @@ class Fsdp2Unit(RegisteredUnit):
             if state._state_ctx.iter_forward_root is state:
                 state._state_ctx.iter_forward_root = None
 
-    def cast_inputs(self, inputs: Any) -> Any:
+    def cast_inputs(self, inputs: object) -> Any:
         dtype = self.state._mp_policy.param_dtype
         if not (self.state._mp_policy.cast_forward_inputs and dtype):
             return inputs
@@ -307,10 +310,7 @@ class Fsdp2Unit(RegisteredUnit):
         return list(dict.fromkeys(kept))
 
     def needs_unshard(self) -> bool:
-        return any(
-            needs_unshard(param_group) and hasattr(param_group.mesh_info, "shard_process_group")
-            for param_group in param_groups_of(self.state)
-        )
+        return bool(groups_to_all_gather(self.state))
 
     def unsharded_params(self) -> list[torch.Tensor | None]:
         # Include an unsharded parameter whose memory is freed, since a list of parameters that
@@ -348,12 +348,100 @@ class Fsdp2Unit(RegisteredUnit):
                     unit.reshard()
 
     @contextlib.contextmanager
-    def not_resharding(self, why: str, **attributes: Any) -> Iterator[None]:
+    def not_resharding(self, why: str, **attributes: object) -> Iterator[None]:
         """Suspend ``reshard_after_forward``, and set ``attributes`` on the parameter groups."""
         with contextlib.ExitStack() as stack:
             for param_group in param_groups_of(self.state):
                 stack.enter_context(
                     temporarily(param_group, why=why, post_forward_mesh_info=None, **attributes)
+                )
+            yield
+
+    def announce_reshard(self) -> None:
+        for param_group in param_groups_of(self.state):
+            # Patch the instance, not the class, so that a unit that is not kept pays nothing.
+            if RESHARDING_METHODS[0] not in param_group.__dict__:
+                for name in RESHARDING_METHODS:
+                    param_group.__dict__[name] = functools.partial(self._reshard, param_group, name)
+
+    def _reshard(self, param_group: FSDPParamGroup, name: str) -> None:
+        self.stop_announcing_reshards()
+        try:
+            self.before_reshard()
+        finally:
+            self.is_unsharded_by_user = False
+            getattr(param_group, name)()
+
+    def stop_announcing_reshards(self) -> None:
+        for param_group, name in itertools.product(param_groups_of(self.state), RESHARDING_METHODS):
+            param_group.__dict__.pop(name, None)
+
+    def count_shard_edits(self) -> list[object]:
+        counts: list[object] = []
+        for weight in self.weights:
+            shard: Any = weight.param.sharded_param
+            own = shard.is_inference() or (shard._version, shard._local_tensor._version)
+            counts.append((weight.shard_edits._version, own, id(shard)))
+        return counts
+
+    def count_edits(self) -> list[object]:
+        counts: list[object] = []
+        for weight in self.weights:
+            if (param := weight.unsharded) is None:
+                counts.append(None)
+                continue
+            own = param.is_inference() or param._version
+            storage = param.untyped_storage() if type(param) is nn.Parameter else None
+            counts.append((weight.unsharded_edits._version, own, storage))
+        return counts
+
+    # Its weights in full precision
+
+    def all_gather(self) -> list[torch.Tensor]:
+        return [weight.all_gather() for weight in self.weights]
+
+    @contextlib.contextmanager
+    def bypassing_fsdp(self) -> Iterator[None]:
+        why = "each of these would put FSDP's own parameters back on the modules"
+        no_ops = dict.fromkeys(("unshard", "wait_for_unshard", *RESHARDING_METHODS), do_nothing)
+        with contextlib.ExitStack() as stack:
+            for param_group in param_groups_of(self.state):
+                stack.enter_context(temporarily(param_group, why=why, **no_ops))
+            for param in self.fsdp_params():
+                stack.enter_context(temporarily(param, why=why, reset_sharded_param=do_nothing))
+            yield
+
+    def start_copy(self, memo: Memo) -> Fsdp2Copy:
+        return Fsdp2Copy(self, memo)
+
+    # Its gradients
+
+    def local_gradients(self, positions: list[int]) -> Iterator[LocalGradient]:
+        fsdp_params = self.fsdp_params()
+        for position in positions:
+            param = fsdp_params[position]
+            unsharded_grad = getattr(param.__dict__.get("_unsharded_param"), "grad", None)
+            if unsharded_grad is not None or param.unsharded_accumulated_grad is not None:
+                raise NotReduced
+            shard = param.sharded_param
+            gradient = None if shard.grad is None else shard.grad._local_tensor  # type: ignore[attr-defined]
+            yield LocalGradient(shard, gradient, sharded_over(self.weights[position].parameter))
+
+    def has_unreduced_gradients(self) -> bool:
+        for weight in self.weights:
+            unsharded = weight.param.__dict__.get("_unsharded_param")
+            if unsharded is not None and unsharded.grad is not None:
+                reduces = all(group.reduce_grads for group in param_groups_of(self.state))
+                return reduces and self not in self.tree.unsynced and not in_backward()
+        return False
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for param_group in param_groups_of(*(other.state for other in self.subtree())):
+                off = {"reduce_grads": False, "all_reduce_grads": False}
+                stack.enter_context(
+                    temporarily(param_group, why="as set_requires_gradient_sync does", **off)
                 )
             yield
 

@@ -19,9 +19,7 @@ from torch.distributed.tensor import DTensor
 from ..core.registry import UNITS
 from ..core.units import Memo, Unit, UnitCopy
 from ..patching.patcher import Patcher
-from .param_groups import init_state, param_groups_of
-from .unit import Fsdp2Unit
-from .weights import Fsdp2Weight
+from .weights import Fsdp2Weight, init_state, param_groups_of
 
 _PREFETCH_LISTS = ("_states_to_forward_prefetch", "_states_to_backward_prefetch")
 # A parameter group's public attributes are its settings, apart from these. A copy starts with
@@ -49,9 +47,11 @@ def install(patcher: Patcher) -> None:
 
 
 class Fsdp2Copy(UnitCopy):
-    def __init__(self, unit: Fsdp2Unit, memo: Memo) -> None:
+    def __init__(self, unit: Any, memo: Memo) -> None:
+        """``unit`` is an ``Fsdp2Unit``, whose file imports this one."""
         self._unit, self._memo = unit, memo
-        self._state: FSDPState = memo.setdefault(id(unit.state), type(unit.state)())
+        new_state: FSDPState = type(unit.state)()
+        self._state = memo.setdefault(id(unit.state), new_state)
         for weight, unsharded in zip(unit.weights, unit.unsharded_params()):
             shard = weight.parameter
             if id(shard) not in memo:  # it is there already if an optimizer was copied first
@@ -76,10 +76,10 @@ class Fsdp2Copy(UnitCopy):
             if "_fsdp_param_groups" in vars(new):
                 new._fsdp_param_groups.append(self._copy_param_group(param_group, unit))
             else:
-                new._fsdp_param_group = self._copy_param_group(param_group, unit)  # type: ignore[misc]
+                new._fsdp_param_group = self._copy_param_group(param_group, unit)
         return unit
 
-    def _copy_param_group(self, old: FSDPParamGroup, unit: Fsdp2Unit) -> FSDPParamGroup:
+    def _copy_param_group(self, old: FSDPParamGroup, unit: Any) -> FSDPParamGroup:
         old_unit = self._unit
         weights = [weight for weight in old_unit.weights if weight.param in old.fsdp_params]
         placeholders = [self._put_placeholder(weight) for weight in weights]

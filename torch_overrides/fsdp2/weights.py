@@ -1,18 +1,97 @@
-"""The ``ShardedWeight`` interface on an FSDPParam."""
+"""A unit's weights as FSDP2 holds them: in the FSDPParams of its FSDPParamGroups."""
 
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
+import inspect
 
 import torch
+import torch.distributed as dist
+from torch import nn
+from torch._subclasses.fake_tensor import is_fake
 from torch.autograd.graph import increment_version
+from torch.distributed.fsdp._fully_shard._fsdp_api import MixedPrecisionPolicy
+from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
+from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPCommContext, FSDPParamGroup
+from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
-from ..core.tensors import get_data, is_dtensor, local, set_data, shares_memory
+from ..core.registry import UNITS
+from ..core.tensors import (
+    full_tensor,
+    get_data,
+    is_dtensor,
+    local,
+    order_streams,
+    set_data,
+    shares_memory,
+)
 from ..core.units import ShardedWeight, Unit
+
+UNIT = "_overrides_unit"
+"""The key of our unit in the ``__dict__`` of an FSDPState and of its FSDPParamGroups."""
+RESHARDING_METHODS = ("_to_sharded", "_to_sharded_post_forward")
+IDLE, FORWARD = TrainingState.IDLE, TrainingState.FORWARD
+PRE_BACKWARD, POST_BACKWARD = TrainingState.PRE_BACKWARD, TrainingState.POST_BACKWARD
+
+
+def param_groups_of(*states: FSDPState) -> list[FSDPParamGroup]:
+    param_groups: list[FSDPParamGroup] = []
+    for state in states:
+        if "_fsdp_param_groups" in state.__dict__:
+            param_groups += state._fsdp_param_groups
+        elif state._fsdp_param_group is not None:
+            param_groups += [state._fsdp_param_group]
+    return param_groups
+
+
+def init_state(
+    state: FSDPState,
+    modules: tuple[nn.Module, ...],
+    like: FSDPState,
+    mp_policy: MixedPrecisionPolicy,
+) -> None:
+    """Do for ``state`` what fully_shard does before it shards the parameters."""
+    name = "auto_reshard_after_forward"
+    takes_it = name in inspect.signature(state.init).parameters
+    state.init(modules, like._device, mp_policy, **({name: True} if takes_it else {}))
+
+
+def needs_unshard(param_group: FSDPParamGroup) -> bool:
+    return not param_group.is_unsharded and param_group._all_gather_result is None
+
+
+def groups_to_all_gather(state: FSDPState) -> list[FSDPParamGroup]:
+    """Return the parameter groups whose next unshard communicates, which ``replicate``'s do not."""
+    return [
+        param_group
+        for param_group in param_groups_of(state)
+        if needs_unshard(param_group) and hasattr(param_group.mesh_info, "shard_process_group")
+    ]
+
+
+def unshard_streams(comm_ctx: FSDPCommContext) -> list[torch.Stream]:
+    """Return the all-gather streams. The list is empty until the unit is initialised."""
+    names = ("all_gather_copy_in_stream", "all_gather_stream")
+    return [comm_ctx.__dict__[name] for name in names if name in comm_ctx.__dict__]
+
+
+def reshard_now(param_group: FSDPParamGroup) -> None:
+    """Reshard the parameter group, and drop any all-gather in flight. Never communicates."""
+    result, param_group._all_gather_result = param_group._all_gather_result, None
+    if result is not None and isinstance(result.all_gather_work, dist.Work):
+        result.all_gather_work.wait()
+    # Any of these streams may reuse the memory, and the next all-gather must see the latest edit.
+    streams = [param_group.device_handle.current_stream(), *unshard_streams(param_group.comm_ctx)]
+    order_streams(first=streams, then=streams)
+    param_group._to_sharded()
+
+
+def wait_for_reductions(state: FSDPState) -> None:
+    reductions = (state._comm_ctx.reduce_scatter_stream, state._comm_ctx.all_reduce_stream)
+    order_streams(first=reductions, then=[state._device_handle.current_stream()])
 
 
 class Fsdp2Weight(ShardedWeight):
@@ -21,8 +100,8 @@ class Fsdp2Weight(ShardedWeight):
         self.param = param
 
     @property
-    def parameter(self) -> Any:
-        return self.param.sharded_param
+    def parameter(self) -> DTensor:
+        return self.param.sharded_param  # type: ignore[return-value]
 
     @property
     def shape(self) -> torch.Size:
@@ -35,7 +114,7 @@ class Fsdp2Weight(ShardedWeight):
         is_plain = type(self.parameter._local_tensor) is torch.Tensor
         if not is_plain or self.param.sharded_state.name != "UNSHARDED":
             return None
-        return self.cut(get_data(local(self.unsharded)))
+        return self.cut(get_data(local(self.param._unsharded_param)))
 
     def was_converted(self) -> bool:
         unsharded, output = local(self.param._unsharded_param), self.param.all_gather_outputs[0]
@@ -71,6 +150,25 @@ class Fsdp2Weight(ShardedWeight):
     def load(self, full: torch.Tensor) -> None:
         self.local_shard().copy_(self.cut_plain(full))
 
+    def all_gather(self) -> torch.Tensor:
+        """Return the whole weight as a new plain tensor. Every rank must call this."""
+        shard, cause = self.parameter.detach(), None
+        try:
+            # A clone, because the full tensor may be a view of padded memory, or of the shard.
+            full = full_tensor(shard).clone()
+            if type(full) is torch.Tensor or is_fake(full):
+                return full
+        except Exception as error:
+            if type(local(shard)) is torch.Tensor:
+                raise
+            cause = error
+        info = self.param._module_info
+        raise NotImplementedError(
+            f"torch_overrides cannot make a plain weight of {UNITS.path(info.module)}."
+            f"{info.param_name}, whose shard is a {type(local(shard)).__name__}; nothing was "
+            "changed. Summon only modules of other units, or call unshard() on that one."
+        ) from cause
+
     def distribute(self, local_shard: torch.Tensor) -> DTensor:
         """Wrap a local shard of any dtype in a DTensor that is sharded as this weight is."""
         spec = self.param._sharding_spec
@@ -93,7 +191,7 @@ class Fsdp2Weight(ShardedWeight):
         return in_between if is_in_between else attributes.get("_unsharded_param")
 
     @torch.no_grad()
-    def assign_shard(self, value: Any) -> bool:
+    def assign_shard(self, value: torch.Tensor) -> bool:
         """Do ``shard.data = value``, whose values torch would drop, if shape and dtype agree."""
         param, shard = self.param, self.parameter
         if (value.shape, value.dtype) != (shard.shape, shard.dtype) or value.is_meta:
@@ -124,7 +222,7 @@ class Fsdp2Weight(ShardedWeight):
     def take_assignment(self) -> bool:
         if self.local_shard_in_unsharded() is None:
             return True
-        unsharded, outputs = local(self.unsharded), self.param.all_gather_outputs
+        unsharded, outputs = local(self.param._unsharded_param), self.param.all_gather_outputs
         if shares_memory(unsharded, outputs[0]):
             return True
         # Torch lets a DTensor be assigned, and leaves the parameter without any memory.

@@ -1,1 +1,1 @@
-"""Overrides for libraries that drive FSDP."""
+"""Overrides for libraries that drive or trace FSDP."""

@@ -5,12 +5,15 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
-from typing import Any
+from typing import TYPE_CHECKING
 
 from torch import nn
 
 from ..features.summon import editable_weights, has_flat_shards
 from ..patching.patcher import Function, Patcher, temporarily
+
+if TYPE_CHECKING:
+    from peft.tuners.tuners_utils import BaseTuner
 
 _TUNERS = "peft.tuners.tuners_utils"
 
@@ -25,7 +28,7 @@ def install(patcher: Patcher) -> None:
 def _merge_full_weights(original: Function) -> Function:
     """On stock FSDP1, PEFT multiplies the adapters' flat shards and adds that to other shards."""
 
-    def merge_or_unmerge(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def merge_or_unmerge(self: BaseTuner, *args: object, **kwargs: object) -> object:
         with contextlib.ExitStack() as stack:
             for layer in _layers(self):
                 methods = {
@@ -40,7 +43,7 @@ def _merge_full_weights(original: Function) -> Function:
     return merge_or_unmerge
 
 
-def _edit(layer: nn.Module, method: Function, *args: Any, **kwargs: Any) -> Any:
+def _edit(layer: nn.Module, method: Function, *args: object, **kwargs: object) -> object:
     with editable_weights(layer):
         return method(*args, **kwargs)
 
@@ -52,8 +55,8 @@ def _refuse_on_shards(original: Function) -> Function:
     """
 
     def _unload_and_optionally_merge(
-        self: Any, merge: bool = True, *args: Any, **kwargs: Any
-    ) -> Any:
+        self: BaseTuner, merge: bool = True, *args: object, **kwargs: object
+    ) -> object:
         if merge and any(map(has_flat_shards, _layers(self))):
             raise RuntimeError(
                 f"merge_and_unload() cannot take apart this {type(self.model).__name__}, which "
@@ -68,6 +71,6 @@ def _refuse_on_shards(original: Function) -> Function:
     return _unload_and_optionally_merge
 
 
-def _layers(tuner: Any) -> list[nn.Module]:
+def _layers(tuner: BaseTuner) -> list[nn.Module]:
     layer_class = sys.modules[_TUNERS].BaseTunerLayer
     return [module for module in tuner.model.modules() if isinstance(module, layer_class)]

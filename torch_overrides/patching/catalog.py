@@ -66,8 +66,6 @@ OVERRIDES = (
         "FlatParamHandle.init_flat_param_attributes FullyShardedDataParallel.no_sync "
         "FullyShardedDataParallel.clip_grad_norm_ FullyShardedDataParallel.register_comm_hook "
         "FullyShardedDataParallel.check_is_root FullyShardedDataParallel.fsdp_modules "
-        "_runtime_utils._demote_saved_roots† "
-        "_runtime_utils._check_forward_without_root† "
         "_unshard_param_utils._get_fsdp_root_states_with_modules†",
         remove_when="FSDP1 is gone",
         upstream=f"{_PYTORCH}/113496",
@@ -76,7 +74,7 @@ OVERRIDES = (
     Override(
         "fsdp1_summon",
         "inference inside summon_full_params scrambles the weights",
-        "fsdp1.summoned_forward:install",
+        "fsdp1.summon:install",
         wraps="",
         remove_when="torch's forward leaves a summoned unit summoned",
         needs=("fsdp1_entry",),
@@ -92,7 +90,7 @@ OVERRIDES = (
     Override(
         "fsdp1_dcp",
         "torch.distributed.checkpoint's get and set functions fail on a part",
-        "fsdp1.dcp:install",
+        "fsdp1.part_state:install_dcp",
         wraps="state_dict._load_model_state_dict state_dict._verify_state_dict†",
         remove_when="fsdp1_part_state is removed",
         triggers=("torch.distributed.checkpoint.state_dict",),
@@ -101,21 +99,22 @@ OVERRIDES = (
     Override(
         "fsdp1_optim_state",
         "a step fails after loading sharded optimizer state for parameters outside every unit",
-        "fsdp1.optim_state:install",
+        "fsdp1.part_state:install_optim_state",
         wraps="_optim_utils._flatten_optim_state_dict",
         remove_when="torch gathers that state itself",
     ),
     Override(
         "fsdp1_assignment",
         "`p.data = new` on a flat parameter is silently undone by the next forward",
-        "fsdp1.assignment:install",
-        wraps="FlatParamHandle.pre_unshard FlatParamHandle._writeback_tensor",
+        "fsdp1.collectives:install_assignment",
+        wraps="FlatParamHandle._writeback_tensor",
         remove_when="FSDP1 is gone",
+        needs=("fsdp1_structure",),
     ),
     Override(
         "fsdp2_structure",
         "after a forward or backward that raised, FSDP2 trains to wrong values",
-        "fsdp2.structure:install",
+        "fsdp2.root:install",
         wraps="FSDPState.init _fsdp_init._get_managed_states FSDPParamGroup.__init__ "
         "FSDPParam.reset_sharded_param FSDPModule.unshard FSDPModule.__init_subclass__",
         remove_when="no override needs it, and torch recovers from a failed pass unasked",
@@ -124,7 +123,7 @@ OVERRIDES = (
     Override(
         "fsdp2_entry",
         '"FSDP state has already been lazily initialized", "requires a single root module"',
-        "fsdp2.forward:install",
+        "fsdp2.passes:install",
         wraps="FSDPState._lazy_init FSDPState._root_pre_forward "
         "FSDPState._register_pre_backward_hook FSDPState._root_post_backward_final_callback "
         "FSDPState._register_root_post_backward_final_callback "
@@ -155,7 +154,7 @@ OVERRIDES = (
     Override(
         "fsdp2_dcp",
         "get_optimizer_state_dict raises KeyError after a validation",
-        "fsdp2.dcp:install",
+        "fsdp2.checkpoints:install_dcp",
         wraps="state_dict._verify_options",
         remove_when="torch.distributed.checkpoint reshards first",
         triggers=("torch.distributed.checkpoint.state_dict",),
@@ -191,7 +190,7 @@ OVERRIDES = (
     Override(
         "fsdp1_layer_summon",
         "summon_full_params(layer) shows shards unless the layer is a unit",
-        "fsdp1.layer_summon:install",
+        "fsdp1.summon:install_for_layers",
         wraps="_unshard_param_utils._unshard_params",
         remove_when="FSDP1 is gone",
         needs=("calls", "fsdp1_summon"),
@@ -199,7 +198,7 @@ OVERRIDES = (
     Override(
         "fsdp1_rank_check",
         "ranks that disagree about their next FSDP1 collective hang, or mix weights",
-        "fsdp1.checked_collectives:install",
+        "fsdp1.collectives:install_rank_check",
         wraps="_runtime_utils._reduce_grad _runtime_utils._reduce_grad_no_shard",
         remove_when="FSDP1 is gone",
         needs=("fsdp1_structure",),
@@ -208,7 +207,7 @@ OVERRIDES = (
     Override(
         "fsdp2_rank_check",
         "ranks that disagree about their next FSDP2 collective hang, or mix weights",
-        "fsdp2.checked_collectives:install",
+        "fsdp2.collectives:install",
         wraps="_fsdp_param_group.foreach_all_gather _fsdp_param_group.foreach_reduce",
         remove_when="torch has such a mode",
         needs=("fsdp2_structure",),
@@ -243,7 +242,7 @@ OVERRIDES = (
     Override(
         "fsdp2_whole_checkpoints",
         'loading an ordinary checkpoint raises "got mixed torch.Tensor and DTensor"',
-        "fsdp2.whole_checkpoints:install",
+        "fsdp2.checkpoints:install",
         wraps="",
         remove_when="torch's load_state_dict distributes plain tensors",
         upstream=f"{_PYTORCH}/136336",
@@ -288,7 +287,7 @@ OVERRIDES = (
     Override(
         "dynamo",
         "torch.compile would trace our wrappers, where it skips FSDP's own code",
-        "core.skip_list:install",
+        "integrations.dynamo:install",
         wraps="",
         remove_when="no other override is left",
         triggers=("torch._dynamo",),

@@ -7,10 +7,14 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 Function = Callable[..., Any]
+
+TRACED_MODULES = {__name__}
+TRACED_CODE: list[CodeType] = []
+CODE_LISTENERS: list[Callable[[CodeType], None]] = []
 
 
 class Incompatible(Exception):
@@ -43,6 +47,7 @@ class Patcher:
         self.name = name
         self.symbols: list[str] = []
         self._undo: list[Callable[[], object]] = []
+        self._is_reverted = False
 
     def wrap(
         self,
@@ -63,12 +68,15 @@ class Patcher:
         if name not in vars(owner):
             raise Incompatible(f"{owner.__name__}.{name} has moved to a base class")
         stored, original = vars(owner)[name], getattr(owner, name)
-        wrapper = make_wrapper(original)
-        # _make_pass_through needs a function whose closure holds only ``original``.
-        if wrapper.__code__.co_freevars != ("original",):
-            wrapper = _forwarding(wrapper)
-        functools.update_wrapper(wrapper, original)
-        self.on_revert(lambda: _make_pass_through(wrapper, original))
+        ours = make_wrapper(original)
+
+        @functools.wraps(original)
+        def wrapper(*args: object, **kwargs: object) -> object:
+            # Another library may wrap this in turn, and so go on calling it after a revert.
+            if self._is_reverted:
+                return original(*args, **kwargs)
+            return ours(*args, **kwargs)
+
         self.replace(
             owner, name, staticmethod(wrapper) if isinstance(stored, staticmethod) else wrapper
         )
@@ -82,7 +90,8 @@ class Patcher:
     ) -> None:
         """As ``wrap``, for a decorated function that users hold under names of their own.
 
-        The function inside the decorator is replaced, so every reference gets the wrapper.
+        Replacing the name would miss an alias, a default argument or a ``functools.partial`` from
+        before. So the function inside the decorator is replaced, which every reference calls.
         """
         decorated = getattr(module, name)
         inner = getattr(decorated, "__wrapped__", None)
@@ -129,6 +138,7 @@ class Patcher:
         while self._undo:
             self._undo.pop()()
         self.symbols.clear()
+        self._is_reverted = True
 
 
 @contextlib.contextmanager
@@ -145,18 +155,25 @@ def temporarily(owner: object, *, why: str, **attributes: object) -> Iterator[No
         own.update(saved)
 
 
-def _forwarding(original: Function) -> Function:
-    return lambda *args, **kwargs: original(*args, **kwargs)
+def do_nothing(*_args: object, **_kwargs: object) -> None:
+    """Replaces a hook or a method that must not run for a while."""
 
 
-def _make_pass_through(wrapper: Any, original: Function) -> None:
-    """Make ``wrapper`` call ``original`` and nothing else.
+def traced(function: Function) -> Function:
+    """Mark a function that compiled code may call, and whose graph it must not break.
 
-    Another library may have wrapped it since, and so holds it for good. Rewriting it in place
-    spares every call a test of whether it is still active.
+    Dynamo then traces into its file, but compiles no function of it that eager code calls.
     """
-    wrapper.__closure__[0].cell_contents = original
-    wrapper.__code__ = _forwarding(original).__code__
+    TRACED_MODULES.add(function.__module__)
+    return function
+
+
+def traced_code(code: CodeType) -> CodeType:
+    """As ``traced``, for code that was made while the program runs."""
+    TRACED_CODE.append(code)
+    for listener in CODE_LISTENERS:
+        listener(code)
+    return code
 
 
 def _rebind(prefix: str, name: str, old: object, new: object) -> None:

@@ -21,8 +21,7 @@ from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
 import torch_overrides
 
-from .ranks import start_rank
-from .runner import WORLD_SIZE
+from .ranks import WORLD_SIZE, start_rank
 
 
 class WrongValues(Exception):

@@ -5,33 +5,31 @@ A load on only some ranks would mix two models, so the ranks meet before they ne
 
 from __future__ import annotations
 
+import sys
 import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
-from ..core.calling import Body
+from ..core.entry import Watcher, reshard_if_kept
 from ..core.interception import intercept
 from ..core.meeting import meet
-from ..core.passes import WATCHERS, Watcher
 from ..core.registry import UNITS
-from ..core.tensors import is_dtensor
-from ..core.units import ShardedWeight, Unit, weight_of
-from ..patching.patcher import Patcher
-from .param_groups import param_groups_of
+from ..core.tensors import is_dtensor, parameters_of
+from ..core.units import Body, ShardedWeight, Unit, weight_of, weights_among
+from ..patching.patcher import Function, Patcher
 from .root import drop_buffers_of_old_dtype
 from .unit import Fsdp2Unit
-from .weights import Fsdp2Weight
+from .weights import Fsdp2Weight, param_groups_of
 
 _just_loaded: weakref.WeakSet[ShardedWeight] = weakref.WeakSet()
 
 
 def install(patcher: Patcher) -> None:
-    check = _AllRanksLoaded()
-    WATCHERS.append(check)
-    patcher.on_revert(lambda: WATCHERS.remove(check))
+    _AllRanksLoaded().start(patcher)
     patcher.on_revert(UNITS.subscribe(_intercept_loading, Fsdp2Unit))
 
 
@@ -48,14 +46,7 @@ class _AllRanksLoaded(Watcher):
             meeting_key = f"loaded/{first.meeting_key}/{len(loaded)}"
             caller = f"After loading whole tensors, {purpose.format(units[0].path)}"
             advice = " If every rank did make the call, call load_state_dict on every rank too."
-            meet(
-                data_parallel.process_groups,
-                data_parallel.device,
-                meeting_key,
-                caller,
-                "fsdp2_whole_checkpoints",
-                advice,
-            )
+            meet(data_parallel, meeting_key, caller, "fsdp2_whole_checkpoints", advice)
             _just_loaded.difference_update(loaded)
 
 
@@ -64,7 +55,7 @@ def _intercept_loading(unit: Fsdp2Unit) -> None:
         intercept(module, "_load_from_state_dict", _accept_full_tensors)
 
 
-def _accept_full_tensors(module: nn.Module, load: Body, tensors: list[Any]) -> None:
+def _accept_full_tensors(module: nn.Module, load: Body, tensors: list[object]) -> None:
     """Stock torch refuses to copy a plain tensor into a DTensor."""
     # The hook is added only now, so that it runs last: the user's hooks may rename keys, and
     # FSDP's puts the shards in place.
@@ -74,7 +65,7 @@ def _accept_full_tensors(module: nn.Module, load: Body, tensors: list[Any]) -> N
 
 @torch.no_grad()
 def _shard_full_tensors(
-    module: nn.Module, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: Any
+    module: nn.Module, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: object
 ) -> None:
     for name, param in list(module._parameters.items()):
         weight = None if param is None else weight_of(param)
@@ -109,3 +100,25 @@ def _assign(weight: Fsdp2Weight, local_shard: torch.Tensor) -> torch.Tensor:
         if len({fsdp_param.sharded_param.dtype for fsdp_param in param_group.fsdp_params}) == 1:
             drop_buffers_of_old_dtype(param_group)
     return weight.parameter
+
+
+# torch.distributed.checkpoint's functions for an optimizer's state, after a validation
+
+
+def install_dcp(patcher: Patcher) -> None:
+    dcp_state_dict = sys.modules["torch.distributed.checkpoint.state_dict"]
+    patcher.wrap(dcp_state_dict, "_verify_options", _reshard_first, takes=["model", "optims"])
+
+
+def _reshard_first(original: Function) -> Function:
+    """DCP names an optimizer's shards by finding them in the model, which a kept unit hides."""
+
+    def _verify_options(
+        model: nn.Module, optims: tuple[Optimizer, ...], *args: object, **kwargs: object
+    ) -> object:
+        for unit in weights_among([param for optim in optims for param in parameters_of(optim)]):
+            if unit.has_dtensors:
+                reshard_if_kept(unit)
+        return original(model, optims, *args, **kwargs)
+
+    return _verify_options

@@ -28,6 +28,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from ..patching.activation import ACTIVATION
+from ..patching.patcher import Patcher
 from .casting import standing_aside
 from .tensors import in_backward
 from .units import Unit
@@ -35,6 +36,11 @@ from .units import Unit
 
 class Watcher:
     """Watches kept units between the times that FSDP uses them."""
+
+    def start(self, patcher: Patcher, first: bool = False) -> None:
+        """Watch until ``patcher`` is reverted."""
+        WATCHERS.insert(0 if first else len(WATCHERS), self)
+        patcher.on_revert(lambda: WATCHERS.remove(self))
 
     def pause(self, units: Sequence[Unit]) -> None:
         """Stop watching ``units``, which FSDP is about to use."""
@@ -134,6 +140,8 @@ class ForwardPass:
 
     def __init__(self, entry: Unit, is_recomputed: bool = False) -> None:
         self.entry, self.is_recomputed = entry, is_recomputed
+        self.acting_root = None if is_recomputed or entry.is_adopted else entry
+        """The unit that stock torch would have for a root, and so leave unsharded."""
         self.cleanup = contextlib.ExitStack()
         """Restores, when the pass ends, what was set temporarily on torch's objects."""
         self._finished = entry.count_finished_forwards()

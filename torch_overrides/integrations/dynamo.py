@@ -13,9 +13,8 @@ from typing import Any
 import torch._dynamo
 from torch._dynamo import eval_frame
 
-from ..patching.patcher import Patcher
-from .compile import CODE_LISTENERS, TRACED_CODE, TRACED_MODULES
-from .registry import UNITS
+from ..core.registry import UNITS
+from ..patching.patcher import CODE_LISTENERS, TRACED_CODE, TRACED_MODULES, Patcher
 
 rules: Any = getattr(torch._dynamo, "skipfiles", None) or torch._dynamo.trace_rules
 

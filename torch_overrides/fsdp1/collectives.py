@@ -1,9 +1,12 @@
-"""The one wrapper around each of FSDP1's all-gathers."""
+"""What happens just before FSDP1's all-gathers and reductions."""
 
 from __future__ import annotations
 
 import contextlib
+import sys
+import traceback
 from collections.abc import Callable
+from typing import Optional
 
 import torch
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
@@ -11,14 +14,23 @@ from torch.distributed.fsdp import _runtime_utils
 from torch.distributed.fsdp._common_utils import HandleTrainingState
 from torch.distributed.fsdp._flat_param import FlatParamHandle
 
-from ..core.streams import order_streams
-from ..core.tensors import get_data, in_backward, in_fake_mode
+from ..core.meeting import compare_ranks
+from ..core.registry import UNITS
+from ..core.tensors import (
+    get_data,
+    in_backward,
+    in_fake_mode,
+    order_streams,
+    set_data,
+    shares_memory,
+)
+from ..core.units import weight_of
 from ..patching.patcher import Function, Patcher, require, temporarily
-from .handles import has_views
-from .unit import UNIT
+from .unit import UNIT, Fsdp1Unit, unit_of
+from .weights import has_views, is_other_memory_alike
 
-BEFORE_UNSHARD: list[Callable[[FSDP, FlatParamHandle | None], None]] = []
-"""Called with torch's state and the handle. The rank check adds itself here."""
+BeforeUnshard = Callable[[FSDP, Optional[FlatParamHandle]], None]
+_BEFORE_UNSHARD: list[BeforeUnshard] = []
 
 
 def install(patcher: Patcher) -> None:
@@ -32,6 +44,11 @@ def install(patcher: Patcher) -> None:
     )
 
 
+def _call_before_unshard(patcher: Patcher, action: BeforeUnshard) -> None:
+    _BEFORE_UNSHARD.append(action)
+    patcher.on_revert(lambda: _BEFORE_UNSHARD.remove(action))
+
+
 def _unshard_after_reducing(original: Function) -> Function:
     """Stock torch lets an unshard, or what follows it, write a gradient that is still in use."""
 
@@ -41,8 +58,8 @@ def _unshard_after_reducing(original: Function) -> Function:
         unshard_stream: torch.Stream,
         pre_unshard_stream: torch.Stream,
     ) -> None:
-        for check in BEFORE_UNSHARD:
-            check(state, handle)
+        for action in _BEFORE_UNSHARD:
+            action(state, handle)
         if not handle or (not handle._use_orig_params and handle.uses_sharded_strategy):
             if handle and not torch.is_grad_enabled() and UNIT in state.__dict__:
                 with _views_counting_apart(handle):
@@ -109,3 +126,91 @@ def _views_counting_apart(handle: FlatParamHandle) -> contextlib.AbstractContext
             return list(make_views(_WithOwnCounter.apply(handle.flat_param)))
 
     return temporarily(handle, why="they are made from this", _get_unflat_views=get_views)
+
+
+# Making ``p.data = new`` count, where FSDP1 would point the parameter back at its old memory
+
+
+def install_assignment(patcher: Patcher) -> None:
+    _call_before_unshard(patcher, _use_the_assigned_shard)
+    takes = ["self", "src_tensor", "dst_tensor", "tensor_index"]
+    patcher.wrap(FlatParamHandle, "_writeback_tensor", _spare_the_backups, takes=takes)
+
+
+def _use_the_assigned_shard(_state: FSDP, handle: FlatParamHandle | None) -> None:
+    """Stock torch all-gathers an assigned flat parameter once, then returns to the old shard."""
+    if handle is not None and not handle._use_orig_params:
+        flat_param = handle.flat_param
+        if is_other_memory_alike(flat_param, flat_param._local_shard):
+            flat_param._local_shard = flat_param.data
+
+
+def _spare_the_backups(original: Function) -> Function:
+    """After ``backup = p.data; p.data = new``, stock torch copies ``new`` over the backup."""
+
+    def _writeback_tensor(
+        self: FlatParamHandle,
+        src_tensor: torch.Tensor | None,
+        dst_tensor: torch.Tensor,
+        tensor_index: int,
+        *args: object,
+        **kwargs: object,
+    ) -> None:
+        weight = weight_of(self.flat_param._params[tensor_index])  # type: ignore[index]
+        if weight and weight.data_aliases:
+            for alias in list(weight.data_aliases.values()):
+                if shares_memory(alias, dst_tensor):
+                    set_data(alias, alias.clone())
+        original(self, src_tensor, dst_tensor, tensor_index, *args, **kwargs)
+
+    return _writeback_tensor
+
+
+# TORCH_OVERRIDES_CHECK_RANKS
+
+
+def install_rank_check(patcher: Patcher) -> None:
+    takes = ["state", "handle"]
+    _call_before_unshard(patcher, _check_all_gather)
+    for name in ("_reduce_grad", "_reduce_grad_no_shard"):
+        patcher.wrap(_runtime_utils, name, _check_reduction, takes=takes)
+
+
+def _check_all_gather(state: FSDP, handle: FlatParamHandle | None) -> None:
+    """Ranks that all-gather different units hang, or mix their weights if the sizes are equal."""
+    if handle and handle.needs_unshard() and (unit := _owner(state, handle)):
+        try:
+            compare_ranks(unit, f"gathering {{}} {_purpose(handle)}", [handle.process_group])
+        except BaseException:
+            # A summon and a prefetch set this state first, and only reset it on success.
+            if unit.fsdp is not state or not unit.is_in_forward():
+                handle._training_state = HandleTrainingState.IDLE
+            raise
+
+
+def _owner(state: FSDP, handle: FlatParamHandle) -> Fsdp1Unit | None:
+    if state._handle is handle:
+        return unit_of(state)
+    wrappers = UNITS.parents(handle._fully_sharded_module)  # it is being prefetched
+    return unit_of(wrappers[0].modules[0]) if wrappers else None
+
+
+def _purpose(handle: FlatParamHandle) -> str:
+    if handle._training_state is not HandleTrainingState.SUMMON_FULL_PARAMS:
+        return "for a backward" if in_backward() else "for a forward"
+    callers = {frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe())}
+    found = (name for name in ("load_state_dict", "state_dict", "apply") if name in callers)
+    return f"for {next(found, 'summon_full_params')}"
+
+
+def _check_reduction(original: Function) -> Function:
+    """A rank that skips its backward leaves the others waiting here."""
+
+    def reduce(state: FSDP, handle: FlatParamHandle) -> None:
+        if unit := unit_of(state):
+            compare_ranks(
+                unit, "reducing the gradients of {}", unit.data_parallel()[0].process_groups
+            )
+        original(state, handle)
+
+    return reduce

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import inspect
-from typing import Any
 
 import torch.distributed as dist
 from torch.distributed.fsdp._fully_shard import _fsdp_param_group
 from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 
-from ..core import rank_check
+from ..core.meeting import compare_ranks
 from ..core.registry import UNITS
 from ..core.tensors import in_backward
 from ..patching.patcher import Function, Patcher
@@ -26,12 +25,12 @@ def _check_all_gather(original: Function) -> Function:
     """On stock torch, ranks that all-gather different units hang, or mix equal-sized weights."""
 
     def foreach_all_gather(
-        fsdp_params: list[FSDPParam], group: dist.ProcessGroup, *args: Any, **kwargs: Any
-    ) -> Any:
+        fsdp_params: list[FSDPParam], group: dist.ProcessGroup, *args: object, **kwargs: object
+    ) -> object:
         unit = UNITS.around(fsdp_params[0]._module_info.module)
         purpose = "for a backward" if in_backward() else "for a forward or unshard()"
         if unit is not None:
-            rank_check.compare(unit, f"gathering {{}} {purpose}", [group])
+            compare_ranks(unit, f"gathering {{}} {purpose}", [group])
         return original(fsdp_params, group, *args, **kwargs)
 
     return foreach_all_gather
@@ -40,7 +39,7 @@ def _check_all_gather(original: Function) -> Function:
 def _check_reduction(original: Function) -> Function:
     """A rank that skips its backward, or uses other parameters, leaves the others waiting here."""
 
-    def foreach_reduce(fsdp_params: list[FSDPParam], *args: Any, **kwargs: Any) -> Any:
+    def foreach_reduce(fsdp_params: list[FSDPParam], *args: object, **kwargs: object) -> object:
         arguments = inspect.signature(original).bind(fsdp_params, *args, **kwargs).arguments
         process_groups = [
             arguments["reduce_scatter_group"],
@@ -50,7 +49,7 @@ def _check_reduction(original: Function) -> Function:
             shards = [id(param) for param in unit.sharded_params()]
             positions = [shards.index(id(param.sharded_param)) for param in fsdp_params]
             subset = f" (parameters {positions} only)" if len(positions) < len(shards) else ""
-            rank_check.compare(
+            compare_ranks(
                 unit, f"reducing the gradients of {{}}{subset}", filter(None, process_groups)
             )
         return original(fsdp_params, *args, **kwargs)
