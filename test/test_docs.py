@@ -113,16 +113,6 @@ class TestDocsCode(RankTest):
         Twins(api).train(penalty)
 
     @fault("`_is_root` should not have been set")
-    def test_the_pull_requests_reproduction(self):
-        names = run_page("patches/PULL_REQUEST.md", device=device(), folder=self.folder)
-        self.assertTrue(names["model"].check_is_root())
-
-    @needs("fsdp2")
-    def test_the_issues_reproduction(self):
-        model = run_page("patches/ISSUE.md", device=device())["model"]
-        self.assertFalse(model[0]._get_fsdp_state()._is_root)
-
-    @fault("`_is_root` should not have been set")
     def test_the_readmes_program(self):
         names = run_page("README.md", "The error", device=device())
         self.assertEqual(names["saved"]["weight"].shape, (8, 8))

@@ -13,6 +13,7 @@ from torch.testing._internal.common_utils import (
     run_tests,
 )
 
+import torch_overrides
 from harness.case import RankTest, apis, device, needs
 from harness.docs import run_page
 from harness.libraries import let_accelerate_use_fsdp
@@ -25,7 +26,7 @@ PAGE = "docs/errors.md"
 
 
 def remedy(section, **names):
-    return run_page(PAGE, section, **names)
+    return run_page(PAGE, section, torch=torch, torch_overrides=torch_overrides, **names)
 
 
 class Tapped(Block):

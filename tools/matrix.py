@@ -1,4 +1,8 @@
-"""Run the suite on every supported torch, and its other two targets on the series' release."""
+"""Run the suite on every supported torch, and its other two targets on the series' release.
+
+Each release gets an environment in .matrix/, from PyPI or, with micromamba, from conda-forge.
+Library tests run on 2.9.1 and the series, and the `slowest` ones on 2.13.0 and the series.
+"""
 
 from __future__ import annotations
 

@@ -3,6 +3,9 @@
 unpack DIR   make the tree, one commit per patch; PYTHONPATH=DIR runs it
 export DIR   write the tree's commits back to patches/
 test [N...]  test patch N alone, or `all` together; by default each alone and then all
+
+To move the series to a new release, unpack it on the old one, apply those commits to the new one
+with `git am -3`, export, and raise BASE_RELEASE.
 """
 
 from __future__ import annotations

@@ -42,7 +42,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        patches: [1, 2, 3] # the matrix has all of them together
+        patches: [1, 2] # the matrix has all of them together
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

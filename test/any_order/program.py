@@ -186,16 +186,16 @@ class Program:
         head=False,
         adam=False,
         units_only=False,
-        root_first=False,
+        skips_early_saves=False,
     ):
         """With ``late``, the optimizer begins with the first unit's parameters alone.
 
         With ``head``, the top has a layer of one row, which leaves all ranks but one empty.
 
-        With ``units_only``, a part must hold all its own weights. ``root_first`` initialises the
-        root straight after wrapping.
+        With ``units_only``, a part must hold all its own weights. With ``skips_early_saves``, an
+        FSDP1 part is not saved until it has initialised.
         """
-        self._units_only, self._root_first = units_only, root_first
+        self._units_only, self._skips_early_saves = units_only, skips_early_saves
         self._drawn = (tree, config, rootless, False, head, adam)
         self._numbers, self._counter = WeakIdKeyDictionary(), itertools.count()
         self.api, self.options = config["api"], _options(**config)
@@ -221,20 +221,6 @@ class Program:
             options = {"lr": 0.1, "betas": (0.0, 0.0), "eps": 1.0, "foreach": True}
             self.twins.make_optimizer = functools.partial(torch.optim.Adam, **options)
         self.twins.renew_optimizers("branches.0" if late else "")
-        self._initialise_if_asked()
-
-    def _initialise_if_asked(self):
-        model = self.twins.model
-        if not self._root_first:
-            return
-        # A model that is wrapped again must first forget that it was a root.
-        for unit in FSDP.fsdp_modules(model):
-            unit._is_root = None
-        for group in fsdp2_groups(model):
-            group.reshard()
-            group._module_fqn = group.modules[0]._get_fsdp_state()._is_root = None
-            group._post_forward_indices.clear()
-        model.check_is_root() if self.api == 1 else model._get_fsdp_state()._lazy_init()
 
     def observe(self, action, arguments):
         self._dtypes, self._is_whole_forward, before = [], True, collectives_so_far()
@@ -455,6 +441,9 @@ class Program:
     def save(self, part, sharded, by_name):
         name, model = self._name(part, None if by_name else self._units_in), self.twins.model
         sharded = sharded and self.api == 1
+        is_early = any(unit._is_root is None for unit in FSDP.fsdp_modules(part_of(model, name)))
+        if self._skips_early_saves and name and is_early:
+            return
         self._note_a_use(name)
         with (
             FSDP.state_dict_type(model, StateDictType.SHARDED_STATE_DICT)
@@ -539,7 +528,6 @@ class Program:
         self.twins.extend(enclose, outer)
         self.twins.model = wrap(self.twins.model, self.api, **self.options)
         self.wrappings += 1
-        self._initialise_if_asked()
         self.twins.renew_optimizers()
 
     def resume(self):

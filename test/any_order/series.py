@@ -1,7 +1,8 @@
 """The oracle for a torch with some of the patches, with the overrides off.
 
 The series fixes less than the overrides do, so it may raise. But it must keep right what is right
-on stock torch, and must not go wrong silently after the point at which stock torch raises.
+on stock torch, and must not go wrong silently where stock torch raises. With the first patch, the
+standard is the same program on stock torch without its early saves of a part.
 """
 
 import multiprocessing
@@ -12,6 +13,7 @@ from unittest import mock
 
 from any_order.stock import silence, worse_than
 
+from harness.features import FEATURES
 from harness.processes import ROOT
 
 RAISED, WRONG = "raised", "wrong"
@@ -27,8 +29,6 @@ def unpatched_context():
 
 
 def check_is_unpatched():
-    from harness.features import FEATURES
-
     assert not FEATURES["first_patch"]
     silence()
 
@@ -49,39 +49,27 @@ class NeverSilent:
     def __init__(self, patched, stock):
         self._patched, self._stock = patched, stock
         self.compared = 0
-        """The actions that came out right after stock torch had raised."""
+        """The actions that came out right on both, after a save that stock torch was spared."""
 
     def run(self, action, _torch_has_it=True, **arguments):
+        for_stock = {}
         if action == "build":
             arguments = {**arguments, "units_only": True}
-            self._history, self._is_over, self._stock_raised = [], False, False
+            for_stock = {"skips_early_saves": FEATURES["first_patch"]}
+            self._is_over = self._has_skipped = False
         if self._is_over:
             return
-        self._history.append((action, arguments))
-        stock = RAISED if self._stock_raised else _outcome(self._stock, action, arguments)[0]
+        stock, stocks_message = _outcome(self._stock, action, {**arguments, **for_stock})
+        self._is_over = bool(stocks_message)
         if stock == WRONG:
-            self._is_over = True
             return
         patched, message = _outcome(self._patched, action, arguments)
-        self._stock_raised, self._is_over = stock == RAISED, bool(message)
-        if not self._stock_raised:
-            assert not message, f"right on stock torch, but {message}"
-            assert not (how := worse_than(patched, stock)), f"{action} {how}"
-        elif patched == WRONG:
-            assert self._is_wrong_in_any_order(), f"stock torch raises, but now {message}"
-        else:
-            self.compared += not message
-
-    def _is_wrong_in_any_order(self):
-        """Whether this is a fault that stock torch has even if its root initialises first.
-
-        Training through an FSDP1 part is one too, but the first patch undertakes to refuse that.
-        """
-        (_, build), *actions = self._history
-        action, arguments = actions[-1]
-        if build["config"]["api"] == 1 and action == "train" and arguments["parts"] != [0]:
-            return False
-        for action, arguments in [("build", {**build, "root_first": True}), *actions]:
-            if (outcome := _outcome(self._stock, action, arguments)[0]) in (RAISED, WRONG):
-                return outcome == WRONG
-        return False
+        if stock == RAISED:
+            assert patched != WRONG, f"stock torch raises, but now {message}"
+            return
+        assert not message, f"right on stock torch, but {message}"
+        if action == "save" and not any(stock[0].used):
+            self._has_skipped = True
+            return
+        assert not (how := worse_than(patched, stock)), f"{action} {how}"
+        self.compared += self._has_skipped

@@ -1,4 +1,7 @@
-"""Run many drawn programs on 2, 3 and 4 ranks: ``make soak``."""
+"""Run many drawn programs on 2, 3 and 4 ranks: ``make soak``.
+
+For a short one: PYTHONPATH=test:. python -m any_order.soak --ranks 2 --programs 100 --seed 1
+"""
 
 import argparse
 import itertools

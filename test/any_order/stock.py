@@ -1,4 +1,8 @@
-"""The second oracle: wherever stock torch matches the twin, the overrides must do no worse."""
+"""The second oracle: wherever stock torch matches the twin, the overrides must do no worse.
+
+They must give the same dtypes and ``parameters()``, issue no more collectives, stay off the store,
+and reshard no unit that stock leaves unsharded. ``DELIBERATE`` lists the exceptions.
+"""
 
 import faulthandler
 import os

@@ -4,7 +4,7 @@ import pytest
 from any_order.machine import Ranks, explore
 from any_order.series import NeverSilent, check_is_unpatched, unpatched_context
 from any_order.stock import silence
-from torch.distributed.fsdp import _runtime_utils
+from torch.distributed.fsdp import _runtime_utils, _state_dict_utils
 
 from harness.features import FEATURES
 
@@ -26,15 +26,15 @@ def test_fsdp1():
 
 
 def test_fsdp2():
-    assert explore_series(2, programs=60) == 0  # it still raises wherever stock torch does
+    assert explore_series(2, programs=60) == 0  # stock torch is spared no FSDP2 save
 
 
-def without_the_refusal():
+def leaving_a_trace():
     silence()
-    _runtime_utils._check_forward_without_root = lambda state: None
+    _state_dict_utils._lazy_init_for_state_dict = _runtime_utils._lazy_init
 
 
 @pytest.mark.needs("first_patch")
 def test_it_catches():
-    with pytest.raises(AssertionError, match="stock torch raises, but now"):
-        explore_series(1, programs=600, prepare=without_the_refusal)
+    with pytest.raises(AssertionError, match=r"(?s)right on stock torch, but .*`_is_root` should"):
+        explore_series(1, programs=150, prepare=leaving_a_trace)

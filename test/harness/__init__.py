@@ -1,4 +1,9 @@
-"""Choose the target before torch is imported: see CONTRIBUTING.md for the three of them."""
+"""Choose the target before torch is imported: see CONTRIBUTING.md for the three of them.
+
+With TEST_DEVICE=cuda the ranks use NCCL if each has a GPU, and otherwise gloo on shared ones.
+TEST_NCCL=1 forces NCCL on a shared GPU, through NCCL_HOSTID, which NCCL does not support.
+TEST_TRL=1 adds the tests of TRL and timm, as `make matrix` does.
+"""
 
 import contextlib
 import os

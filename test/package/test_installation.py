@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from harness.docs import python_blocks
 from harness.processes import ROOT, TORCHRUN, run, run_code
 
 pytestmark = pytest.mark.standalone
@@ -73,6 +74,21 @@ def test_the_switch_when_wrapt_is_in_a_later_site_directory(sources, tmp_path):
     borrowed.rename(borrowed.with_name("zzz_after_ours.pth"))
     done = run_code(IS_IMPORTED, TORCH_OVERRIDES="1", **options)
     assert (done.stdout.split(), done.stderr) == (["True", "False"], "")
+
+
+@pytest.mark.slowest
+@pytest.mark.parametrize("kind", ["wheel", "git"])
+def test_the_readmes_program_and_its_fix(kind, sources, tmp_path):
+    options = install(sources[kind], tmp_path)
+    program, fix, *_ = python_blocks((ROOT / "README.md").read_text())
+    start = "import torch\ndevice = torch.device('cpu')\n"
+    start += "torch.distributed.init_process_group('gloo')\n"
+    end = "torch.distributed.destroy_process_group()\n"
+    (tmp_path / "broken.py").write_text(start + program + end)
+    (tmp_path / "fixed.py").write_text(start + fix + program + end)
+    broken = run(*TORCHRUN, "broken.py", check=False, **options)
+    assert broken.returncode and "`_is_root` should not have been set yet" in broken.stderr
+    run(*TORCHRUN, "fixed.py", **options)
 
 
 @pytest.mark.slow

@@ -1,7 +1,13 @@
 """Wait for a unit's other ranks before a collective that stock torch would not issue.
 
 A rank that starts a collective alone hangs, and leaves the process group unusable. So it first
-waits on the process group's store, where it can give up without harm.
+waits on the process group's store, where it can give up without harm. The ranks meet:
+
+- each time, for an inner call that must all-gather; our summon, part state dicts and
+  ``get_full_parameter``; ``save_pretrained``; the next use of an edited kept unit, or of whole
+  tensors that FSDP2 has loaded; and an FSDP2 reduction after an inner call that follows no forward;
+- the first time, for a backward through an inner call that needed no all-gather, and for torch's
+  ``clip_grad_norm_`` where it is collective.
 """
 
 from __future__ import annotations

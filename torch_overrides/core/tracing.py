@@ -1,4 +1,9 @@
-"""Show what we do that stock torch would not: in the debug log, and in torch's profiler."""
+"""Show what we do that stock torch would not: in the debug log, and in torch's profiler.
+
+The actions are ``adopt`` (a root takes over units that ran before it), ``meeting``,
+``all_gather_and_call``, ``reshard_after_edit``, ``all_gather_for_backward`` and
+``all_gather_for_a_part``; and for a summon, ``all_gather`` and ``all_gather_to_find_edits``.
+"""
 
 from __future__ import annotations
 

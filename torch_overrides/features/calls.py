@@ -301,7 +301,8 @@ def get_full_parameter(model: nn.Module, name: str) -> torch.Tensor:
 
     Every rank must call this. Its gradient reaches the shards, averaged as FSDP's
     others are. ``name`` is as in the unwrapped model; an unknown one raises
-    ``ValueError`` on all ranks.
+    ``ValueError`` on all ranks. A sharded weight comes as a new tensor, in the dtype that the
+    forward uses, and any other as itself. This works inside a forward too.
     """
     require_for(model, "get_full_parameter", "fsdp1_summon", "fsdp2_entry")
     if UNITS.within(model) or UNITS.ancestors(model):

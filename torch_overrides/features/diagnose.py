@@ -27,6 +27,9 @@ def diagnose(model: nn.Module, optimizer: Optimizer | None = None) -> list[str]:
 
     Each finding names its parameters and the remedy. This changes nothing and does not
     communicate, so one rank may call it. Call it just before training.
+
+    It misses parameter groups by ``ndim`` if the empty one is left out, or only matrices train. It
+    does name parameters that you average yourself; tell FSDP or ``make_root`` to ignore those.
     """
     require_for(model, "diagnose", "fsdp1_structure", "fsdp2_structure")
     if not (UNITS.within(model) or UNITS.ancestors(model)):

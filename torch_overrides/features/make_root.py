@@ -47,6 +47,13 @@ def make_root(
     Parameters outside them behave as under DDP, except ``ignored_params``
     (parameters, buffers or modules), which stay rank-local. ``process_group`` is
     needed only if the units span different ranks. Every rank must call this.
+
+    - The model's type, state-dict keys and optimizer stay valid. What FSDP ignores stays ignored.
+    - Gradients are averaged after the backward. An optimizer that steps during the backward is
+      too early for that, so put its parameters in a unit.
+    - A parameter that is added or replaced later warns, until this is called again.
+    - It raises ``ValueError``, before anything changes, for meta tensors, a mix of both APIs, an
+      ambiguous process group, or an unwrapped weight that is tied to a sharded one.
     """
     require_for(model, "make_root", "fsdp1_root", "fsdp2_entry")
     if model in UNITS:

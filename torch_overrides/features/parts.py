@@ -35,6 +35,7 @@ def set_part_state_dict(model: nn.Module, name: str, state: Mapping[str, Any]) -
 
     Every rank must call this. FSDP2 also takes full tensors. An unknown name, or
     a wrong key or shape on any rank, raises ``ValueError`` on all and changes nothing.
+    Every rank passes the whole ``state``, even under ``rank0_only``.
     """
     require_for(model, "set_part_state_dict", "fsdp1_part_state", "fsdp2_whole_checkpoints")
     part, data_parallel = _find_part(model, name, "set_part_state_dict")

@@ -29,6 +29,17 @@ def summon_full_params(module: nn.Module, *, writeback: bool = True) -> Iterator
     Every rank must enter and leave this. Inside, any one rank may read, save and edit the weights,
     and run forwards; a backward raises. Edits are kept unless ``writeback`` is False. It does
     nothing if ``module`` is not sharded.
+
+    - Edits last after an exception too, and the optimizer stays valid. If several ranks edit a
+      weight, the lowest rank's version counts. One rank's edit of a buffer, or of a parameter
+      outside every unit, stays that rank's, as under DDP.
+    - Finding edits takes a second all-gather. With ``writeback=False``, leaving does not
+      communicate; a merged adapter is dropped although PEFT takes it as merged, so unmerge first.
+    - A forward runs as the unsharded model's does: nothing is cast or moved. ``zero_grad()``,
+      clipping and a new optimizer see plain weights without gradients, so do those outside.
+    - Resizing a weight, or an optimizer step, raises ``ValueError`` on all ranks on leaving.
+    - A weight that cannot be made plain, such as torchao's NF4, raises ``NotImplementedError`` on
+      entering. So does tensor parallelism on FSDP1; on FSDP2 only a forward raises.
     """
     require_for(module, "summon_full_params", "fsdp1_entry", "fsdp2_entry")
     caller = f"summon_full_params({UNITS.path(module)})"
