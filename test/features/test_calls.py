@@ -249,6 +249,7 @@ class TestCalls(RankTest):
             counts = [meetings_of(lambda: twins.train(through("head"))) for _ in range(2)]
             self.assertEqual(counts[1], 0)
 
+    @fault(r"exit code 0 but got -11|setStorage: .* out of bounds")
     def test_summoning_a_layer(self):
         for config in (*FSDP1_CONFIGS, low_precision(1, torch.float32)):
             twins = Twins(net=wide_net(1), **config)

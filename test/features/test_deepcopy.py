@@ -34,6 +34,7 @@ from harness.models import (
     WIDTH,
     Leaf,
     Net,
+    hybrid_sharding,
     low_precision,
     rootless,
     shard,
@@ -327,9 +328,7 @@ class TestFourRanks(RankTest):
 
     @parametrize("api", apis())
     def test_hybrid_sharding(self, api):
-        mesh = init_device_mesh(device().type, (2, 2), mesh_dim_names=("replicate", "shard"))
-        hybrid = {"device_mesh": mesh, "sharding_strategy": fsdp.ShardingStrategy.HYBRID_SHARD}
-        twins = Twins(api, sharder=shard, **(hybrid if api == 1 else {"mesh": mesh}))
+        twins = Twins(api, sharder=shard, **hybrid_sharding(api))
         copies = twins.copied()
         copies.train()
         with torch_overrides.summon_full_params(copies.model), torch.no_grad():

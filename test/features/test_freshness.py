@@ -321,6 +321,7 @@ class TestEdits(RankTest):
                 call(twins.model, twins.batches()[0])
             twins.train()
 
+    @fault(r"(?s)in assert_same_state\b.*Tensor-likes are not close")
     @needs("fsdp2")
     def test_resharding_to_a_smaller_mesh_or_along_another_dimension(self):
         from torch.distributed.tensor import Shard

@@ -7,8 +7,6 @@ import itertools
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import ShardingStrategy
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
@@ -23,6 +21,7 @@ from harness.models import (
     Block,
     Leaf,
     Net,
+    hybrid_sharding,
     low_precision,
     part_of,
     rootless,
@@ -82,6 +81,7 @@ class TestMakeRoot(RankTest):
         }
         self.assertEqual(len(streams), 1)
 
+    @fault(r"Expected 7 but got 8")
     @parametrize("api", apis())
     def test_parameters_and_buffers_start_from_rank_0(self, api):
         model = wrap_blocks(Net().to(device()), api)
@@ -157,6 +157,7 @@ class TestMakeRoot(RankTest):
             twins.assert_same()
             twins.step()
 
+    @fault(r"Expected 6 but got 0")
     def test_buffers_of_any_dtype_are_broadcast(self):
         model = wrap_blocks(Net().to(device()))
         names = [
@@ -169,6 +170,7 @@ class TestMakeRoot(RankTest):
         for name in names:
             self.assertEqual(getattr(model, f"as_{name}").float().sum().item(), 6)
 
+    @fault(r"(?s)head\.bias\.grad, first.*are not close")
     def test_ranks_repeat_a_checkpoint_unequally(self):
         model = rootless(Net().to(device()))
         x = torch.ones(WIDTH, device=device(), requires_grad=True)
@@ -233,6 +235,7 @@ class TestMakeRoot(RankTest):
         self.assertEqual(UNITS.listeners, [])
         twins.train(through("encoder"))
 
+    @fault(r"Expected 0\.5 but got [01]\.0")
     def test_sparse_gradients(self):
         model = make_root(
             nn.Sequential(nn.Embedding(4, WIDTH, sparse=True), wrap(Leaf())).to(device())
@@ -353,15 +356,15 @@ class TestFourRanks(RankTest):
     def world_size(self):
         return 4
 
+    @fault(r"(?s)clip_grad_norm_\(model.*(Scalars are not close|mixed torch\.Tensor and DTensor)")
     @parametrize("api", apis())
     def test_hybrid_sharding(self, api):
-        mesh = init_device_mesh(device().type, (2, 2), mesh_dim_names=("replicate", "shard"))
-        hybrid = {"device_mesh": mesh, "sharding_strategy": ShardingStrategy.HYBRID_SHARD}
-        twins = Twins(api, sharder=rootless, **(hybrid if api == 1 else {"mesh": mesh}))
+        twins = Twins(api, sharder=rootless, **hybrid_sharding(api))
         twins.backward()
         self.assertEqual(*(clip_grad_norm_(model, 0.1) for model in twins))
         twins.train()
 
+    @fault(r"Expected [02]\.5 but got")
     def test_averaging_stays_within_the_units_group(self):
         group, _ = dist.new_subgroups(2)
         model = make_root(nn.Sequential(wrap(Leaf(), process_group=group), Leaf().to(device())))

@@ -250,6 +250,7 @@ class TestTouchingAPartFirst(RankTest):
             unit._is_root = False
         twins.train()
 
+    @fault(r"Expected 8 but got 16")
     def test_handles_are_listed_once_after_apply(self):
         twins = Twins(forward_prefetch=True)
         apply(twins, "")

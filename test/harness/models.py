@@ -120,6 +120,14 @@ def rootless(model, api=1, **options):
     return torch_overrides.make_root(wrap_blocks(model, api, **options))
 
 
+def hybrid_sharding(api):
+    """The options for two replicas of two shards each."""
+    mesh = init_device_mesh(device().type, (2, 2), mesh_dim_names=("replicate", "shard"))
+    if api == 2:
+        return {"mesh": mesh}
+    return {"device_mesh": mesh, "sharding_strategy": ShardingStrategy.HYBRID_SHARD}
+
+
 def low_precision(api, dtype):
     if api == 1:
         return {"mixed_precision": fsdp.MixedPrecision(param_dtype=dtype, buffer_dtype=dtype)}

@@ -24,8 +24,7 @@ FAULTS = re.compile(
             # wrong values
             r"a nested unit is a root",
             r"differs from the twin's|was not reduced|a unit is still gathered",
-            r"(Tensor-likes|Scalars) are not (close|equal)",
-            r"attribute '(shape|dtype)' do not match|keys of the mappings do not match",
+            r"keys in the actual mapping: \[.*weight'",
         ]
     )
 )

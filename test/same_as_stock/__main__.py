@@ -13,13 +13,13 @@ from .sides import ROOT, is_stock_side, run_side
 def let_fsdp2_train_on_cpu():
     """Fill the gaps that old releases of FSDP2 have on the CPU, on both sides alike.
 
-    The shims are loaded under another package name, which bypasses the ``__init__.py`` that
+    The shims are loaded under another package name, which bypasses the ``__init__.py`` files that
     would apply the overrides.
     """
-    alias = types.ModuleType("shims")
-    alias.__path__ = [str(ROOT / "torch_overrides")]
-    sys.modules[alias.__name__] = alias
-    importlib.import_module("shims.selfcheck.cpu_shims").let_fsdp2_train_on_cpu()
+    for name, folder in (("shims", ""), ("shims.selfcheck", "selfcheck")):
+        sys.modules[name] = alias = types.ModuleType(name)
+        alias.__path__ = [str(ROOT / "torch_overrides" / folder)]
+    importlib.import_module("shims.selfcheck.ranks").let_fsdp2_train_on_cpu()
 
 
 if __name__ == "__main__":

@@ -85,7 +85,7 @@ def meet(
     Raise ``CalledOff`` as soon as ``unless()`` says that a rank has a good reason not to come.
     """
     for process_group in dict.fromkeys(ranks.process_groups):
-        timeout = timeout_for(process_group, ranks.device)
+        timeout = _timeout_for(process_group, ranks.device)
         if missing := attend(process_group, key, timeout, _need(caller), unless=unless).missing:
             _call_off_if(unless)  # another rank may have noticed first, and left
             raise RuntimeError(_explain_absence(caller, missing, timeout, override) + advice)
@@ -105,7 +105,7 @@ def compare_notes(unit: Unit, caller: str, names: list[str]) -> str | None:
     """Meet the unit's ranks, and return one of ``names``, from any rank, that some rank lacks."""
     process_groups, device = unit.data_parallel()[0]
     for process_group in process_groups:
-        timeout, note = timeout_for(process_group, device), Note(json.dumps(names), "")
+        timeout, note = _timeout_for(process_group, device), Note(json.dumps(names), "")
         key = f"compare/{unit.meeting_key}"
         missing, notes = attend(process_group, key, timeout, _need(caller), note)
         if missing:
@@ -128,7 +128,7 @@ def _explain_absence(caller: str, missing: list[int], timeout: float, override: 
     # Our own functions name no override, since stock torch has no such call.
     as_stock = override and f"; or set {DISABLE}={override} to run it as stock torch does"
     return (
-        f"{_need(caller)}, but {name_ranks(missing)} did not make the same call within "
+        f"{_need(caller)}, but {_name_ranks(missing)} did not make the same call within "
         f"{timeout:g} s. Nothing was sent. If a missing rank has died, its log says why. "
         "Otherwise make this call on every rank; or enter torch_overrides.summon_full_params on "
         f"every rank and then call on one; or, if a rank is only slow, raise {TIMEOUT}{as_stock}."
@@ -161,7 +161,7 @@ def attend(
             logging.getLogger("torch_overrides").warning(
                 "torch_overrides: %s, but %s did not come within %g s. Waiting up to %g s (%s).",
                 need,
-                name_ranks(missing()),
+                _name_ranks(missing()),
                 WARN_AFTER_SECONDS,
                 timeout,
                 TIMEOUT,
@@ -171,7 +171,7 @@ def attend(
         return _rendezvous[process_group].attend(key, timeout, note, warn_once)
 
 
-def timeout_for(process_group: dist.ProcessGroup, device: torch.device) -> float:
+def _timeout_for(process_group: dist.ProcessGroup, device: torch.device) -> float:
     """Return the user's timeout in seconds or, by default, half that of the process group."""
     if (seconds := timeout_seconds()) is not None:
         return seconds
@@ -182,7 +182,7 @@ def timeout_for(process_group: dist.ProcessGroup, device: torch.device) -> float
     return getattr(options, "_timeout", dist.default_pg_timeout).total_seconds() / 2
 
 
-def name_ranks(ranks: list[int]) -> str:
+def _name_ranks(ranks: list[int]) -> str:
     listed = ", ".join(map(str, ranks[:16]))
     if len(ranks) > 16:
         listed += f" and {len(ranks) - 16} more"
@@ -252,7 +252,7 @@ def compare_ranks(unit: Unit, doing: str, process_groups: Iterable[dist.ProcessG
     """
     mine = doing.format(unit.path)
     for process_group in process_groups:
-        timeout = timeout_for(process_group, unit.data_parallel()[0].device)
+        timeout = _timeout_for(process_group, unit.data_parallel()[0].device)
         note = Note(f"{mine}#{unit.number}", _users_line())
         need = f"rank {dist.get_rank()} is {mine}"
         missing, notes = attend(process_group, "check", timeout, need, note)
@@ -274,9 +274,9 @@ def _report(doings: dict[int, tuple[str, ...]], missing: list[int], timeout: flo
     lines = []
     for (what, number, line), alike in ranks.items():
         which = f" (unit number {number})" if needs_numbers else ""
-        lines.append(f"  {name_ranks(alike)}: {what}{which}, from {line}")
+        lines.append(f"  {_name_ranks(alike)}: {what}{which}, from {line}")
     if missing:
-        lines.append(f"  {name_ranks(missing)}: reached no FSDP collective within {timeout:g} s")
+        lines.append(f"  {_name_ranks(missing)}: reached no FSDP collective within {timeout:g} s")
     return "\n".join(
         [
             f"The ranks disagree about their next FSDP collective ({CHECK_RANKS}):",

@@ -34,12 +34,7 @@ from ..core.interception import (
     owner_of,
     set_owner,
 )
-from ..core.meeting import (
-    checks_ranks,
-    compare_ranks,
-    meet,
-    meet_to_look_up,
-)
+from ..core.meeting import checks_ranks, compare_ranks, meet, meet_to_look_up
 from ..core.registry import (
     UNITS,
     defines,
@@ -170,14 +165,14 @@ def run_call(unit: Unit, module: nn.Module, body: Body, tensors: list[object], c
         output = with_casts(tensors)
         return output if unit.calls.scope else copy_views_of(output, unit.params_on_modules())
 
-    with meeting_if_needed(unit, module, caller, "calls"):
+    with _meeting_if_needed(unit, module, caller, "calls"):
         if unit.calls.can_run_as_on_stock():
             # As in a forward, what a layer does to its own weights, such as max_norm, is no edit.
             with not_watching(unit):
                 output = unit.calls.run_as_on_stock(with_casts, tensors)
         else:
             output = unit.calls.run_inner(module, without_views, tensors)
-    return announce_output(unit, output)
+    return _announce_output(unit, output)
 
 
 def prepare_for_call(unit: Unit) -> None:
@@ -186,14 +181,14 @@ def prepare_for_call(unit: Unit) -> None:
         refresh([unit], "a call in {}")
 
 
-def announce_output(unit: Unit, output: object) -> object:
+def _announce_output(unit: Unit, output: object) -> object:
     """Show ``output`` to the hooks that would have seen the output of the unit's forward."""
     for hook in unit.calls.output_hooks:
         hook(output)
     return output
 
 
-def meeting_if_needed(
+def _meeting_if_needed(
     unit: Unit, module: nn.Module, caller: str, override: str
 ) -> contextlib.AbstractContextManager[None]:
     """Meet the other ranks if a call of ``module`` will all-gather, and record that call."""
@@ -287,10 +282,10 @@ def run_registered(module: nn.Module, body: Body, tensors: list[object]) -> obje
     if unit.is_summoned_as_plain:
         return body(tensors)
     if unit.calls.torch_registers_methods:  # stock torch all-gathers too, so there is no meeting
-        return announce_output(unit, unit.calls.run_as_forward(body, tensors))
+        return _announce_output(unit, unit.calls.run_as_forward(body, tensors))
     prepare_for_call(unit)
-    with meeting_if_needed(unit, module, f"A method of {UNITS.path(module)}", "forward_methods"):
-        return announce_output(unit, unit.calls.run_as_forward(body, tensors))
+    with _meeting_if_needed(unit, module, f"A method of {UNITS.path(module)}", "forward_methods"):
+        return _announce_output(unit, unit.calls.run_as_forward(body, tensors))
 
 
 ALWAYS_HANDLED.append(run_registered)

@@ -125,7 +125,7 @@ class ModelCopy:
         self._empty: list[nn.Module] = []
         """The modules whose copies have no attributes yet."""
         self._is_running = False
-        self._is_checked_as_a_whole = check_when_finished(memo)
+        self._is_checked_as_a_whole = _check_when_finished(memo)
         # The copy shares the process groups with the original.
         process_groups = dist.distributed_c10d._world.pg_map
         memo.update((id(process_group), process_group) for process_group in process_groups)
@@ -144,7 +144,7 @@ class ModelCopy:
             self._finish()
             self._is_running = False
             if not self._is_checked_as_a_whole:
-                refuse_closures(self._memo[id(module)], self._memo)
+                _refuse_closures(self._memo[id(module)], self._memo)
         return self._memo[id(module)]
 
     def _start(self, top: nn.Module) -> None:
@@ -314,7 +314,7 @@ def _order_hooks_alike(old: nn.Module, new: nn.Module) -> None:
 # copy's ``forward`` is that same closure, and computes with the original's weights.
 
 
-def refuse_closures(copied: nn.Module, memo: Memo) -> None:
+def _refuse_closures(copied: nn.Module, memo: Memo) -> None:
     """Raise RuntimeError if a function in an attribute or a hook refers to what was copied."""
     seen: set[int] = set()
     for path, module in copied.named_modules():
@@ -330,7 +330,7 @@ def refuse_closures(copied: nn.Module, memo: Memo) -> None:
                 )
 
 
-def check_when_finished(memo: Memo) -> bool:
+def _check_when_finished(memo: Memo) -> bool:
     """Have the plain module whose copy has led to a unit, if any, checked once it is complete."""
     unfinished = (new for new in memo.values() if isinstance(new, nn.Module) and not vars(new))
     if (top := next(unfinished, None)) is None:
@@ -339,7 +339,7 @@ def check_when_finished(memo: Memo) -> bool:
     def __setstate__(state: dict[str, Any]) -> None:
         del vars(top)["__setstate__"]
         top.__setstate__(state)
-        refuse_closures(top, memo)
+        _refuse_closures(top, memo)
 
     vars(top)["__setstate__"] = __setstate__
     return True

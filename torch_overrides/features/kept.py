@@ -53,7 +53,6 @@ from ..core.units import (
 )
 from ..patching.patcher import Function, Patcher, temporarily, traced
 
-_REMEDY = "Call torch_overrides.reshard(model) on every rank first."
 _ASSIGNED_A_DTENSOR = "it was assigned a DTensor"
 """Torch drops that value at once, so the program cannot undo this edit."""
 _WRITTEN_BACK = (
@@ -223,7 +222,8 @@ class Versions:
             info = next(each for each in self._unit.param_infos() if each.position == lost[0])
             raise RuntimeError(
                 f"torch_overrides: the edit of {UNITS.path(info.module)}.{info.name} is lost. A "
-                f"forward had left that weight unsharded, and {problems[lost[0]]}. {_REMEDY}"
+                f"forward had left that weight unsharded, and {problems[lost[0]]}. Call "
+                "torch_overrides.reshard(model) on every rank first."
             )
 
     def _write_back(self, position: int) -> str | None:

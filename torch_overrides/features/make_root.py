@@ -60,13 +60,13 @@ def make_root(
         return model
     root = root_of(model)
     is_root = root is not None and root.hidden_root is not None
-    refuse_by_shape(model, has_root=is_root)
+    _refuse_by_shape(model, has_root=is_root)
     ignored = [
         *ignored_params,
         *(item for inner in roots_in(model) if inner.hidden_root for item in inner.ignored),
     ]
     replicated = find_replicated(model, ignored)
-    problem = find_problem(model, replicated) or find_differing_setting(model)
+    problem = find_problem(model, replicated) or _find_differing_setting(model)
     raise_together(problem, data_parallel_around(model)[0])
     data_parallel = root.data_parallel if root and is_root else None
     if data_parallel is None and any(replicated):
@@ -344,7 +344,7 @@ class Replicated(NamedTuple):
     buffers: dict[str, torch.Tensor]
 
 
-def refuse_by_shape(model: nn.Module, has_root: bool) -> None:
+def _refuse_by_shape(model: nn.Module, has_root: bool) -> None:
     """Raise ValueError if the module tree rules out ``make_root``."""
     apis = {type(unit) for unit in UNITS.within(model)}
     if not apis:
@@ -402,7 +402,7 @@ def find_problem(model: nn.Module, replicated: Replicated) -> str | None:
     return None
 
 
-def find_differing_setting(model: nn.Module) -> str | None:
+def _find_differing_setting(model: nn.Module) -> str | None:
     first, *others = (unit.shared_settings() for unit in UNITS.within(model))
     for setting, value in first.items():
         if any(other[setting] != value for other in others):

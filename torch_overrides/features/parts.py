@@ -9,10 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..core.meeting import (
-    meet_to_look_up,
-    raise_together,
-)
+from ..core.meeting import meet_to_look_up, raise_together
 from ..core.registry import UNITS, require_for
 from ..core.tensors import is_dtensor, is_sharded_tensor
 from ..core.units import DataParallel

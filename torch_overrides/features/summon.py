@@ -62,7 +62,7 @@ def _summoned(units: list[Unit], caller: str, writeback: bool) -> Iterator[None]
     weights = [PlainWeights.all_gather(unit) for unit in units]
     edits = [Edits(unit_weights) for unit_weights in weights] if writeback else []
     try:
-        with shown_as_plain(weights, caller):
+        with _shown_as_plain(weights, caller):
             yield
     except Exception:  # the other ranks are waiting to leave, and may have edits
         _leave(edits, data_parallel, caller)
@@ -76,7 +76,7 @@ def _leave(edits: list[Edits], data_parallel: DataParallel | None, caller: str) 
         meeting_key = f"summoned/{edits[0].unit.meeting_key}"
         advice = " The edits that were made inside are dropped."
         meet(data_parallel, meeting_key, f"Leaving {caller}", "", advice)
-        keep_edits(edits, data_parallel, caller)
+        _keep_edits(edits, data_parallel, caller)
 
 
 def has_flat_shards(module: nn.Module) -> bool:
@@ -127,7 +127,7 @@ def full_on_the_cpu(
         if here:
             weights.append(on_device.on_the_cpu())
         del on_device  # free its memory before the next all-gather
-    with shown_as_plain(weights, caller):
+    with _shown_as_plain(weights, caller):
         yield
 
 
@@ -263,7 +263,7 @@ class PlainWeights:
 
 
 @contextlib.contextmanager
-def shown_as_plain(weights: list[PlainWeights], caller: str) -> Iterator[None]:
+def _shown_as_plain(weights: list[PlainWeights], caller: str) -> Iterator[None]:
     """Make the units of ``weights`` run as plain modules, and refuse a backward through them."""
     units = [unit_weights.unit for unit_weights in weights]
     hidden_roots = {outer for unit in units for outer in unit.ancestors() if outer.is_hidden_root}
@@ -392,7 +392,7 @@ class Edits:
         resume_watching([unit])
 
 
-def keep_edits(edits: list[Edits], data_parallel: DataParallel, caller: str) -> None:
+def _keep_edits(edits: list[Edits], data_parallel: DataParallel, caller: str) -> None:
     """Keep the edits of all units, or keep none and raise. Every rank must call this."""
     with torch.inference_mode(False), torch.no_grad():
         uses = Counter(id(param) for unit_edits in edits for param in unit_edits.weights.params)

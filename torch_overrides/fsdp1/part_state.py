@@ -62,7 +62,7 @@ def install(patcher: Patcher) -> None:
     patcher.wrap(nn.Module, "load_state_dict", _load_full_weights, takes=["self", "state_dict"])
     patcher.wrap(nn.Module, "apply", _apply_to_full_weights, takes=["self", "fn"])
     SavedValueWatcher().start(patcher, first=True)  # an edit that it writes back makes a unit stale
-    patcher.on_revert(UNITS.subscribe(inherit_original_dtypes, Fsdp1Unit))
+    patcher.on_revert(UNITS.subscribe(_inherit_original_dtypes, Fsdp1Unit))
 
 
 def _save_full_weights(original: Function) -> Function:
@@ -73,7 +73,7 @@ def _save_full_weights(original: Function) -> Function:
         if is_compiling() or _call.running or not UNITS:
             return original(self, *args, **kwargs)
         prefix = kwargs.get("prefix") or (args[1] if len(args) > 1 else "")
-        with outer_weights_unsharded(self, writeback=False) as owned:
+        with _outer_weights_unsharded(self, writeback=False) as owned:
             state = original(self, *args, **kwargs)
             for owner, infos in owned:
                 _detach_from_owner(state, prefix, self, owner.fsdp, _keys(self, infos))
@@ -93,7 +93,7 @@ def _load_full_weights(original: Function) -> Function:
     ) -> object:
         if is_compiling() or _call.running or not UNITS or not isinstance(state_dict, Mapping):
             return original(self, state_dict, *args, **kwargs)
-        with outer_weights_unsharded(self, writeback=True) as owned:
+        with _outer_weights_unsharded(self, writeback=True) as owned:
             if keys := [key for _, infos in owned for key in _keys(self, infos)]:
                 if kwargs.get("assign") or (len(args) > 1 and args[1]):
                     raise ValueError(
@@ -117,14 +117,16 @@ def _apply_to_full_weights(original: Function) -> Function:
     def apply(self: nn.Module, fn: Function) -> nn.Module:
         if is_compiling() or _call.running or not UNITS:
             return original(self, fn)
-        with outer_weights_unsharded(self, writeback=True, warn=False):
+        with _outer_weights_unsharded(self, writeback=True, warn=False):
             return original(self, fn)
 
     return apply
 
 
 @contextlib.contextmanager
-def outer_weights_unsharded(part: nn.Module, writeback: bool, warn: bool = True) -> Iterator[Owned]:
+def _outer_weights_unsharded(
+    part: nn.Module, writeback: bool, warn: bool = True
+) -> Iterator[Owned]:
     """Summon the enclosing units that own weights of ``part``, and yield those summoned."""
     owned = _meet_to_summon_owners(part, warn)
     if units := [*units_in(part), *(owner for owner, _ in owned)]:
@@ -229,7 +231,7 @@ def _warn_of_shards(part: nn.Module, infos: list[ParamInfo]) -> None:
         "enclosing FSDP unit has sharded them. On every rank, call "
         f"torch_overrides.get_part_state_dict(model, {name!r}) or "
         f"set_part_state_dict(model, {name!r}, state) instead.",
-        stacklevel=6,
+        stacklevel=7,
     )
 
 
@@ -242,7 +244,7 @@ def _detach_from_owner(
     config = settings._state_dict_config
     is_full = settings._state_dict_type is StateDictType.FULL_STATE_DICT
     keys = [prefix + key for key in keys if prefix + key in state]
-    dtypes = original_dtypes(part, owner)
+    dtypes = _original_dtypes(part, owner)
     buffer_keys = [key for key in dtypes if prefix + key in state]
     if is_full and config.rank0_only and owner.rank != 0:
         for key in (*keys, *(prefix + key for key in buffer_keys)):
@@ -288,7 +290,7 @@ def _chunk(value: torch.Tensor, owner: FSDP) -> torch.Tensor:
 # The dtypes that buffers had before mixed precision cast them, which checkpoints restore
 
 
-def original_dtypes(part: nn.Module, owner: FSDP) -> dict[str, torch.dtype]:
+def _original_dtypes(part: nn.Module, owner: FSDP) -> dict[str, torch.dtype]:
     """Map the names of the part's buffers to the original dtypes that ``owner`` has recorded."""
     original = dtypes_on_record(owner)
     return {
@@ -298,7 +300,7 @@ def original_dtypes(part: nn.Module, owner: FSDP) -> dict[str, torch.dtype]:
     }
 
 
-def inherit_original_dtypes(unit: Fsdp1Unit) -> None:
+def _inherit_original_dtypes(unit: Fsdp1Unit) -> None:
     """Correct the buffer dtypes that a new unit has recorded.
 
     An inner unit that is initialised has cast its buffers, so the new unit saw the cast dtypes.
@@ -347,7 +349,7 @@ def _unshard_before_listing(original: Function) -> Function:
     ) -> object:
         if not (info.full_state_dict and info.fsdp_modules):
             return original(model, state_dict, info)
-        with outer_weights_unsharded(model, writeback=True):
+        with _outer_weights_unsharded(model, writeback=True):
             return original(model, state_dict, info)
 
     return _load_model_state_dict

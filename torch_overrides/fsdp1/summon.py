@@ -9,13 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
-from torch.distributed.fsdp import (
-    _runtime_utils,
-    _unshard_param_utils,
-)
-from torch.distributed.fsdp._common_utils import (
-    HandleTrainingState,
-)
+from torch.distributed.fsdp import _runtime_utils, _unshard_param_utils
+from torch.distributed.fsdp._common_utils import HandleTrainingState
 
 from ..core.entry import is_between_passes, pause_watching, refresh, resume_watching
 from ..core.meeting import meet
@@ -26,11 +21,7 @@ from ..core.units import DataParallel, ParamInfo
 from ..patching.activation import ACTIVATION
 from ..patching.patcher import Function, Patcher, temporarily
 from .unit import UNIT, Fsdp1Unit, units_in
-from .weights import (
-    is_idle,
-    is_other_memory_alike,
-    needs_unshard,
-)
+from .weights import is_idle, is_other_memory_alike, needs_unshard
 
 
 def install(patcher: Patcher) -> None:

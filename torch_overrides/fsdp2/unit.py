@@ -19,7 +19,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ..core.meeting import meet_to_reduce
 from ..core.registry import UNITS, RegisteredUnit
-from ..core.tensors import in_backward, is_dtensor, sharded_over
+from ..core.tensors import in_backward, is_dtensor, local, sharded_over
 from ..core.units import Calls, DataParallel, LocalGradient, Memo, NotReduced, ParamInfo, Tree
 from ..patching.patcher import do_nothing, temporarily
 from .unit_copy import Fsdp2Copy
@@ -423,9 +423,9 @@ class Fsdp2Unit(RegisteredUnit):
             unsharded_grad = getattr(param.__dict__.get("_unsharded_param"), "grad", None)
             if unsharded_grad is not None or param.unsharded_accumulated_grad is not None:
                 raise NotReduced
-            shard = param.sharded_param
-            gradient = None if shard.grad is None else shard.grad._local_tensor  # type: ignore[attr-defined]
-            yield LocalGradient(shard, gradient, sharded_over(self.weights[position].parameter))
+            shard = self.weights[position].parameter
+            gradient = None if shard.grad is None else local(shard.grad)
+            yield LocalGradient(shard, gradient, sharded_over(shard))
 
     def has_unreduced_gradients(self) -> bool:
         for weight in self.weights:

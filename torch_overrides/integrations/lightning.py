@@ -133,7 +133,7 @@ def _has_a_plain_top(model: nn.Module) -> bool:
 
 def _synchronise_if_wanted(model: nn.Module) -> None:
     if _may_act_on(model) and root_of(model) is None:
-        synchronise_trainable(model, opt_out=f"{LIGHTNING}=0")
+        _synchronise_trainable(model, opt_out=f"{LIGHTNING}=0")
 
 
 def _clip_without_a_wrapper(original: Function) -> Function:
@@ -178,7 +178,7 @@ def _accumulate_without_a_wrapper(original: Function) -> Function:
 # Stock torch is right about units, buffers and frozen parameters, so they are left alone.
 
 
-def synchronise_trainable(model: nn.Module, opt_out: str) -> None:
+def _synchronise_trainable(model: nn.Module, opt_out: str) -> None:
     """Broadcast and average the trainable parameters outside the units, as DDP would.
 
     A frozen parameter joins them at the first forward after it is unfrozen. ``opt_out`` is the
@@ -195,7 +195,7 @@ def synchronise_trainable(model: nn.Module, opt_out: str) -> None:
                 f"{error} The model runs as on stock torch: parameters outside its FSDP units are "
                 "NOT synchronised. Fix that and call torch_overrides.make_root(model), or set "
                 f"{opt_out}.",
-                stacklevel=5,
+                stacklevel=6,
             )
             return
     if frozen:
@@ -240,7 +240,7 @@ def _synchronise_when_unfrozen(model: nn.Module, frozen: list[nn.Parameter], opt
             advice = f" To keep such parameters rank-local, set {opt_out}."
             key = f"unfrozen/{meeting_key_around(alive)}"
             meet(data_parallel_around(alive)[0], key, caller, "", advice)
-            synchronise_trainable(alive, opt_out)
+            _synchronise_trainable(alive, opt_out)
 
     hooks = [
         module.register_forward_pre_hook(before_forward)

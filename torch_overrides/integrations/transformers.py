@@ -49,7 +49,7 @@ def _save_full_weights(original: Function) -> Function:
         if given.get("state_dict") is not None or _works_on_stock(self, given):
             save.announce_own_state_dict()
             return original(self, *args, **kwargs)
-        if (state := state_gathered_by_hooks(self)) is not None:
+        if (state := _state_gathered_by_hooks(self)) is not None:
             given["state_dict"] = state
             return original(*call.args, **call.kwargs)
         if not writes:
@@ -66,7 +66,7 @@ def _works_on_stock(model: PreTrainedModel, arguments: dict[str, Any]) -> bool:
     if is_its_own or arguments.get("distributed_checkpoint"):
         return True
     saves_adapters = getattr(model, "_hf_peft_config_loaded", False)
-    return saves_adapters and not has_sharded_weights_under(model, model.active_adapters())
+    return saves_adapters and not _has_sharded_weights_under(model, model.active_adapters())
 
 
 class Save:
@@ -118,14 +118,14 @@ class Save:
         return dist.distributed_c10d._get_default_store().add(self._key, add)
 
 
-def has_sharded_weights_under(model: nn.Module, names: list[str]) -> bool:
+def _has_sharded_weights_under(model: nn.Module, names: list[str]) -> bool:
     """Whether any step in the path of a sharded weight is one of ``names``."""
     infos = [info for _, owned in UNITS.owners(model) for info in owned]
     steps = {step for info in infos for step in (*UNITS.path(info.module).split("."), info.name)}
     return not steps.isdisjoint(names)
 
 
-def state_gathered_by_hooks(model: nn.Module) -> dict[str, Any] | None:
+def _state_gathered_by_hooks(model: nn.Module) -> dict[str, Any] | None:
     """Return the state dict if the user's own hooks make all its values full tensors, else None.
 
     On FSDP2, users get full weights with a state-dict hook that calls ``full_tensor()``.

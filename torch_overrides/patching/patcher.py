@@ -13,6 +13,7 @@ from typing import Any
 Function = Callable[..., Any]
 
 TRACED_MODULES = {__name__}
+"""See ``traced``. This file is among them, since every wrapper is reached through it."""
 TRACED_CODE: list[CodeType] = []
 CODE_LISTENERS: list[Callable[[CodeType], None]] = []
 
