@@ -176,6 +176,14 @@ def _shard(top, api, rootless, **options):
     return torch_overrides.make_root(top) if rootless else wrap(top, api, **options)
 
 
+def _reshard_on_stock(model):
+    """FSDP1 has no public call for this, but both sides must run the same program."""
+    torchs_reshard(model)
+    for unit in FSDP.fsdp_modules(model):
+        if unit._handle is not None and gathered_units(unit)[0]:
+            fsdp._runtime_utils._reshard(unit, unit._handle, True)
+
+
 class Program:
     def __init__(
         self,
@@ -373,7 +381,7 @@ class Program:
             self._drawn[1]["mixed_precision"] or self._kept_since_step
         ):
             # An edit of a gathered parameter is refused if it is rounded, or its shard is newer.
-            (torch_overrides.reshard if self._strict else torchs_reshard)(self.twins.model)
+            (torch_overrides.reshard if self._strict else _reshard_on_stock)(self.twins.model)
         edited = (p for name, p in self.twins.twin.named_parameters() if word in name)
         self._kept_since_edit |= self._note_an_edit(edited)
         for model in self.twins:

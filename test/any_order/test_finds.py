@@ -52,6 +52,12 @@ class TestFinds(RankTest):
         twins.assert_same()
 
     @control
+    def test_an_unsharded_head_is_called_after_the_forward_without_a_meeting(self):
+        twins = Twins(sharding_strategy=ShardingStrategy.NO_SHARD, use_orig_params=True)
+        self.assertEqual(meetings_of(lambda: twins.backward(lambda m, x: m(x) + m.head(x))), 0)
+        twins.assert_same()
+
+    @control
     def test_a_low_precision_head_shares_a_backward_with_the_forward_without_a_meeting(self):
         twins = Twins(1, wide_net(1), tolerance=1e-4, **low_precision(1, torch.float32))
         self.assertEqual(meetings_of(lambda: twins.backward(lambda m, x: m.head(m(x)))), 0)

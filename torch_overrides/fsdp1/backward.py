@@ -88,6 +88,8 @@ def _join_the_backward(original: Function) -> Function:
             return original(state, module, handle, grad, *args)
         if unit not in unit.tree.in_backward:
             _join(unit)
+        if unit.backward_may_be_alone and grad is not None and not in_autograd_grad():
+            unit.backward_may_be_alone = False  # FSDP's own hook has fired, so stock reduces too
         if state._is_root:
             # ``_finalise`` does that callback's work.
             state._post_backward_callback_queued = True  # type: ignore[assignment]

@@ -88,9 +88,6 @@ def _enter(original: Function, unit: Fsdp1Unit, args: Any, kwargs: Any) -> objec
     tree, units = unit.tree, unit.subtree()
     if tree.failed_backward is not None:
         tree.warn_of_failed_backward()
-    if not unit.runs_inner_module:
-        for inner in units:
-            inner.backward_may_be_alone = False  # stock torch would reduce in this backward too
     if not unit.has_been_entry and not unit.runs_inner_module:
         unit.has_been_entry = True
         if unit.has_always_been_root:
