@@ -119,6 +119,7 @@ class TestDocsCode(RankTest):
         self.assertTrue(names["model"].check_is_root())
 
     @control
+    @needs("root_fault")
     def test_the_readmes_program_fails_as_it_says(self):
         torch_overrides.revert()
         error = re.search("^AssertionError: (.*)", (ROOT / "README.md").read_text(), re.MULTILINE)

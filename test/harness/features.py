@@ -20,6 +20,7 @@ FEATURES = {
     or DEVICE_TYPE == "cuda",
     "series_base": VERSION == BASE_RELEASE,
     "first_patch": hasattr(fsdp._runtime_utils, "_lazy_init_for_state_dict"),
+    "root_fault": not hasattr(fsdp._runtime_utils, "_lazy_init_for_state_dict"),
     "fsdp2": _fully_shard is not None,
     "fsdp2_ignored_params": _fully_shard is not None
     and "ignored_params" in inspect.signature(_fully_shard).parameters,
