@@ -182,9 +182,12 @@ class TestEntry(RankTest):
             for touch in (touched.train, touched.infer, touched.train):  # the first before the root
                 touch(through("decoder"))
                 touch(through("encoder"))
-                for _ in range(2):
+                for step in range(2):
                     kept = sum(gathered_units(touched.model))  # each saves one gather
                     ours, wanted = collectives_of(touched.backward), collectives_of(clean.backward)
+                    if api == 2 and touch == touched.infer and step == 0:
+                        # As on stock torch, the backward's last prefetch is of that part, in vain.
+                        del ours[max(at for at, each in enumerate(ours) if each[0] == "allgather")]
                     self.assertEqual(len(ours) + kept, len(wanted))
                     remaining = iter(wanted)
                     self.assertTrue(all(each in remaining for each in ours), "the order differs")

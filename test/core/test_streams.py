@@ -19,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 
 import torch_overrides
 from harness.case import RankTest, apis, control, needs, standalone
-from harness.models import CONFIGS, Block, Net, low_precision, rootless, wide_net
+from harness.models import CONFIGS, Block, Net, low_precision, rootless, wide_net, wrap
 from harness.streams import PACKAGE, no_races, simulated_streams
 from harness.twins import Twins, through
 
@@ -97,9 +97,22 @@ def drop_a_stale_prefetch():
     with torch.no_grad():
         for optimizer in twins.optimizers:
             optimizer.param_groups[0]["params"][-1].mul_(2)
-    alias = twins.model.head.bias.data  # so that the next forward writes the shard once more
+        for model in twins:
+            model.head.weight.mul_(2)  # the next forward writes this to the shard, and all-gathers
     twins.train()
-    del alias
+
+
+def step_while_a_forward_is_open():
+    def with_a_grouped_head(net, api):
+        wrap(net.decoder, api)
+        wrap([net.branch[1], net.head], api)
+        return wrap(net, api)
+
+    twins = Twins(2, sharder=with_a_grouped_head)
+    twins.backward()
+    twins.infer(through("head"))
+    twins.step()
+    twins.infer(through("decoder"))
 
 
 def adopt_while_reducing():
@@ -119,7 +132,7 @@ RACY = {
     "fsdp1/forward.py": [keep_an_unused_prefetch],
     "fsdp1/inner_calls.py": [lambda: write_inside_forward(1)],
     "fsdp1/summon.py": [infer_in_a_summon],
-    "fsdp2/passes.py": [prefetch_for_another_backward],
+    "fsdp2/passes.py": [prefetch_for_another_backward, step_while_a_forward_is_open],
     "fsdp2/weights.py": [drop_a_stale_prefetch, adopt_while_reducing],
     "fsdp2/inner_calls.py": [lambda: write_inside_forward(2)],
 }

@@ -76,6 +76,21 @@ class TestCalls(RankTest):
                 twins.assert_freed_as_set()
                 twins.train(steps=1)
 
+    @standalone
+    @parametrize("accumulates", [False, True])
+    def test_a_kept_low_precision_layer_feeds_the_next_forward(self, accumulates):
+        def call(model, x):
+            return model(model.head(x))
+
+        for strategy in (ShardingStrategy.FULL_SHARD, ShardingStrategy.SHARD_GRAD_OP):
+            options = {"sharding_strategy": strategy, **low_precision(1, torch.float32)}
+            twins = Twins(1, wide_net(1), **options)
+            twins.infer()
+            if accumulates:
+                with twins.model.no_sync():
+                    twins.backward(call)
+            twins.train(call, resharded=False)
+
     @parametrize("api", apis())
     def test_a_container_gathers_its_owner_once(self, api):
         def make():

@@ -78,6 +78,9 @@ class TestEdits(RankTest):
                 forward()
                 if "mp_policy" in config and how is not EDITS[2]:
                     reshard(twins.model)  # an edit in low precision is refused
+                shows_views = any(type(each) is torch.Tensor for each in twins.model.parameters())
+                if shows_views and how is EDITS[1]:
+                    reshard(twins.model)  # no counter shows `.data` of a view: see docs/limits.md
                 edit(twins, how, earlier)
                 use()
                 twins.assert_same()

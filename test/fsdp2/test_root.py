@@ -7,6 +7,7 @@ from torch import nn
 from torch.testing._internal.common_utils import run_tests
 
 from harness.case import RankTest, control, fault, needs
+from harness.features import FEATURES
 from harness.models import FSDP2_CONFIGS, Leaf, wrap, wrap_blocks
 from harness.recording import collectives_of
 from harness.twins import Twins, through
@@ -27,7 +28,9 @@ class TestFullyShard(RankTest):
                 twins = Twins(2, sharder=with_grouped_ends, **config)
                 for _ in range(2):
                     getattr(twins, first)(through(name))
-                    twins.assert_freed_as_set()
+                    # Newer releases leave the unit in its forward, until a backward or its root's.
+                    if first == "train" or not FEATURES["fsdp2_open_groups"]:
+                        twins.assert_freed_as_set()
                     twins.train(steps=1)
                 twins.train(lambda model, x: through(name)(model, x) + model(x))
                 twins.train(lambda model, x: model(x) + through(name)(model, x))

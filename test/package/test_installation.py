@@ -77,6 +77,7 @@ def test_the_switch_when_wrapt_is_in_a_later_site_directory(sources, tmp_path):
 
 
 @pytest.mark.slowest
+@pytest.mark.needs("root_fault")
 @pytest.mark.parametrize("kind", ["wheel", "git"])
 def test_the_readmes_program_and_its_fix(kind, sources, tmp_path):
     options = install(sources[kind], tmp_path)

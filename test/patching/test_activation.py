@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
-from torch.distributed.fsdp import _runtime_utils, _state_dict_utils
+from torch.distributed.fsdp import _runtime_utils, _unshard_param_utils
 
 import torch_overrides
 from _torch_overrides_switch import read_switch
@@ -53,9 +53,9 @@ def test_imported_before_torch():
         import sys, torch_overrides
         assert "torch" not in sys.modules
         assert {each.state for each in torch_overrides.status().values()} == {"pending"}
-        from torch.distributed.fsdp import _state_dict_utils
+        from torch.distributed.fsdp import _unshard_param_utils
         assert torch_overrides.status()["fsdp1_root"].active
-        assert "torch_overrides" in _state_dict_utils._lazy_init.__code__.co_filename
+        assert "torch_overrides" in _unshard_param_utils._lazy_init.__code__.co_filename
         assert not [name for name in sys.modules if "lightning" in name]
     """)
 
@@ -120,7 +120,7 @@ def test_revert_restores_the_very_same_objects_and_repeats_are_harmless():
     stock = snapshot()
     torch_overrides.apply()
     patched = snapshot()
-    assert (_state_dict_utils, "_lazy_init") in changed(stock)
+    assert (_unshard_param_utils, "_lazy_init") in changed(stock)
     torch_overrides.apply()
     assert changed(patched) == []
     for _ in range(2):

@@ -22,6 +22,8 @@ pytestmark = pytest.mark.standalone
 
 NOT_NEEDED = {
     "_ExecOrderData": "named in an annotation only",
+    "_StateDictInfo": "named in an annotation only",
+    "_parameters": "an attribute of a module, named like a function elsewhere in torch",
     "_handle": "an attribute of a unit, named like a function elsewhere in torch",
     "_reconstruct": "the copy module's, named like a function in torch",
     "_reset_iter_state": "only some releases have it, and we do without",

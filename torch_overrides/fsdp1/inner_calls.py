@@ -128,6 +128,8 @@ class Fsdp1Calls(Calls):
         unit, first_node = self._unit, next_node_number()
         output = body(tensors)
         if torch.is_grad_enabled() and not unit.is_summoned():
+            # Under mixed precision, FSDP's hook for a later forward does not wait for this call.
+            unit.tree.run_by_several_entries.add(unit)
             unit.join_on_gradient()
             call_before_backward(unshard_if_needed, unit, [output], first_node)
         return output
