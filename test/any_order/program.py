@@ -128,6 +128,8 @@ class Observation(NamedTuple):
     """Whether a layer or method that it called, not a unit, returned a tensor with a graph."""
     summons_a_layer: bool
     """Whether it summoned a module that is no unit, and whose weights a unit around it owns."""
+    follows_a_dropped_graph: bool
+    """Whether a forward since the last backward recorded a graph that nothing will use."""
     edited: list
     """For each unit: whether it was edited while kept, and had not been used before this action."""
     used: list
@@ -207,7 +209,7 @@ class Program:
         self._drawn = (tree, config, rootless, False, head, adam)
         self._numbers, self._counter = WeakIdKeyDictionary(), itertools.count()
         self.api, self.options = config["api"], _options(**config)
-        self.wrappings = 0
+        self.wrappings, self._has_dropped_a_graph = 0, False
         # Both hold layers of the twin, which outlast wrapping and have the same weights throughout.
         self._edited_layers, self._used_layers = set(), set()
         # The layers of the units that have been kept ever since an `edit`, and since a `step`.
@@ -233,7 +235,9 @@ class Program:
     def observe(self, action, arguments):
         self._dtypes, self._is_whole_forward, before = [], True, collectives_so_far()
         self._calls_around_units = self._records_gradients = self._summons_a_layer = False
-        self._used_layers = set()
+        self._used_layers, follows_a_dropped_graph = set(), self._has_dropped_a_graph
+        self._has_dropped_a_graph |= arguments.get("grad", False)
+        self._has_dropped_a_graph &= action != "train"
         meetings = meetings_of(lambda: action == "build" or getattr(self, action)(**arguments))
         collectives = 0 if action == "build" else collectives_so_far() - before
         self.check(may_be_refused=arguments.get("how") in PAST_THE_OUTPUTS)
@@ -258,6 +262,7 @@ class Program:
             self._calls_around_units,
             self._records_gradients,
             self._summons_a_layer,
+            follows_a_dropped_graph,
             edited,
             used,
         )

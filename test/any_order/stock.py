@@ -83,11 +83,35 @@ def _meets_for_the_units_inside_a_call(difference):
     )
 
 
+def _meets_for_an_unsharded_layer_in_low_precision(difference):
+    config = difference.config
+    return (
+        config.get("strategy") == "NO_SHARD"
+        and config["use_orig_params"]
+        and config["mixed_precision"]
+        and difference.ours.records_gradients
+        and difference.respect == "meetings"
+        and difference.costs_at_most(1)
+    )
+
+
+def _trains_a_part_too_after_a_dropped_graph(difference):
+    return (
+        difference.config["api"] == 1
+        and difference.ours.follows_a_dropped_graph
+        and len(difference.arguments.get("parts", ())) > 1
+        and difference.respect != "meetings"
+        and (difference.respect == "gathered" or difference.costs_at_most(1))
+    )
+
+
 # Where we differ on purpose from a stock run that is right so far, in the words of docs/limits.md.
 DELIBERATE = {
     "Editing or stepping the weights of a kept unit": _gathers_an_edited_unit_again,
     "One rank alone summons a plain FSDP1 layer": _gathers_a_summoned_layers_owner,
     "FSDP1 under mixed precision, outside `forward`": _trains_an_unsharded_layer_in_low_precision,
+    "Its first backward waits for the other ranks": _meets_for_an_unsharded_layer_in_low_precision,
+    "After an FSDP1 forward whose backward never comes": _trains_a_part_too_after_a_dropped_graph,
     "A backward that enters a unit through a view changed in place": _enters_by_a_hidden_output,
     "A layer in a reentrant checkpoint of its own": _reduces_a_layer_in_its_own_checkpoint,
     "An FSDP1 inner call that all-gathers the units inside it": _meets_for_the_units_inside_a_call,

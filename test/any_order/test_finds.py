@@ -1,6 +1,7 @@
 """Orders that the state machine found, kept by name."""
 
 import contextlib
+import copy
 import itertools
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,7 +16,7 @@ from torch.testing._internal.common_utils import (
 from torch.utils.checkpoint import checkpoint
 
 import torch_overrides
-from harness.case import RankTest, apis, control, fault, needs
+from harness.case import RankTest, apis, control, device, fault, needs, standalone
 from harness.models import WIDTH, Leaf, Net, low_precision, part_of, rootless, wide_net, wrap
 from harness.recording import collectives_of, meetings_of
 from harness.twins import Twins, from_every_rank, gathered_units, through
@@ -56,6 +57,37 @@ class TestFinds(RankTest):
         twins = Twins(sharding_strategy=ShardingStrategy.NO_SHARD, use_orig_params=True)
         self.assertEqual(meetings_of(lambda: twins.backward(lambda m, x: m(x) + m.head(x))), 0)
         twins.assert_same()
+
+    @standalone
+    def test_generate_reads_an_unsharded_flat_weight_under_mixed_precision(self):
+        class Reading(Leaf):
+            def generate(self):
+                return self.bias + 1
+
+        twin = Reading().double().to(device())
+        options = {
+            "sharding_strategy": ShardingStrategy.NO_SHARD,
+            **low_precision(1, torch.float32),
+        }
+        model = wrap(copy.deepcopy(twin), **options)
+        with torch.no_grad():
+            self.assertEqual(model.generate(), twin.generate())  # in full precision, as on stock
+            model(twin.bias)  # this leaves views of freed memory
+            self.assertEqual(model.generate(), twin.generate().float())
+
+    @standalone
+    @needs("fsdp2")
+    def test_a_units_generate_initialises_the_root_that_make_root_made(self):
+        class Generating(Leaf):
+            def generate(self, x):
+                return self(x) + self.bias
+
+        def wrap_each(net, api):
+            return torch_overrides.make_root(nn.Sequential(*(wrap(layer, api) for layer in net)))
+
+        twins = Twins(2, lambda: nn.Sequential(Generating(), Generating()), wrap_each)
+        twins.infer(lambda model, x: model[1].generate(x))
+        twins.infer()
 
     @control
     def test_a_low_precision_head_shares_a_backward_with_the_forward_without_a_meeting(self):

@@ -65,6 +65,7 @@ NOTHING = Observation(
     calls_around_units=False,
     records_gradients=False,
     summons_a_layer=False,
+    follows_a_dropped_graph=False,
     edited=[False, False],
     used=[False, False],
 )
@@ -88,12 +89,15 @@ INNER_CALL = {"is_whole_forward": False, "records_gradients": True, "dtypes": [t
         ("dtypes", {**INNER_CALL, "dtypes": [torch.float64]}, False),
         ("dtypes", {**INNER_CALL, "records_gradients": False}, False),
         ("collectives", {**INNER_CALL, "collectives": 1}, False),
+        ("meetings", {**INNER_CALL, "meetings": 1}, True),
+        ("meetings", {**INNER_CALL, "meetings": 2}, False),
+        ("collectives", {"follows_a_dropped_graph": True, "collectives": 1}, False),
     ],
 )
 def test_an_exemption_is_no_wider_than_its_words(respect, ours, is_exempt):
     config = {"api": 1, "strategy": "NO_SHARD", "use_orig_params": True, "mixed_precision": True}
     ours = NOTHING._replace(**ours)
-    stock = ours._replace(collectives=0, dtypes=[])
+    stock = ours._replace(collectives=0, meetings=0, dtypes=[])
     assert Difference(respect, {}, config, ours, stock).is_deliberate() == is_exempt
 
 

@@ -163,7 +163,9 @@ def run_call(unit: Unit, module: nn.Module, body: Body, tensors: list[object], c
 
     def without_views(tensors: list[object]) -> object:
         output = with_casts(tensors)
-        return output if unit.calls.scope else copy_views_of(output, unit.params_on_modules())
+        if unit.calls.scope and unit.filter_kept([unit]):
+            return output  # generate() keeps that memory until it returns
+        return copy_views_of(output, unit.params_on_modules())
 
     with _meeting_if_needed(unit, module, caller, "calls"):
         if unit.calls.can_run_as_on_stock():

@@ -23,7 +23,14 @@ from ..core.outputs import (
     unshard_if_needed,
 )
 from ..core.registry import UNITS
-from ..core.tensors import in_autograd_grad, in_backward, on_device, order_streams, tensors_in
+from ..core.tensors import (
+    in_autograd_grad,
+    in_backward,
+    on_device,
+    order_streams,
+    shares_memory,
+    tensors_in,
+)
 from ..core.units import Body, Calls, HiddenRoot, HiddenRootModule, Unit
 from ..patching.patcher import temporarily
 from .unit import Fsdp1Unit, Reshards
@@ -32,7 +39,6 @@ from .weights import (
     is_unsharded,
     needs_unshard,
     reshards_after_forward,
-    storage_is_current,
 )
 
 
@@ -102,9 +108,9 @@ class Fsdp1Calls(Calls):
         has_views = not handle._use_orig_params or handle._skipped_use_sharded_views
         if handle.uses_sharded_strategy:
             return has_views and is_unsharded(handle)
-        # Views in low precision, or on the device, are freed after a forward.
-        is_freed = handle._uses_param_mixed_precision or handle._offload_params
-        return not has_views or (not is_freed and storage_is_current(handle))
+        # A forward leaves views of freed memory if it computes in low precision, or on the device.
+        views = self._unit.params_on_modules() if has_views else []
+        return all(view is not None and shares_memory(view, handle.flat_param) for view in views)
 
     def can_run_as_on_stock(self) -> bool:
         unit, handle = self._unit, self._fsdp._handle

@@ -81,8 +81,6 @@ def _begin_the_pass(original: Function) -> Function:
     def _root_pre_forward(self: FSDPState, module: nn.Module, args: Any, kwargs: Any) -> object:
         if (unit := self.__dict__.get(UNIT)) is None:
             return original(self, module, args, kwargs)
-        if self._is_root is None:
-            pause_watching(unit.subtree())  # initialising looks the weights up
         inputs = original(self, module, args, kwargs)
         forward = unit.tree.running_pass
         if forward is None or forward.entry is unit or forward.entry.is_idle():

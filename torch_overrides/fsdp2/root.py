@@ -182,9 +182,14 @@ def _initialise_by_structure(original: Function) -> Function:
         if UNIT not in self.__dict__:
             original(self)
         elif self._is_root is None:
-            # Initialising may replace the shards, which outlive the caller's inference mode.
-            with torch.inference_mode(False):
-                _initialise(self.__dict__[UNIT], original)
+            units = self.__dict__[UNIT].subtree()
+            try:
+                pause_watching(units)  # initialising looks the weights up
+                # It may also replace the shards, which outlive the caller's inference mode.
+                with torch.inference_mode(False):
+                    _initialise(self.__dict__[UNIT], original)
+            finally:
+                resume_watching(units)
 
     return _lazy_init
 
