@@ -490,6 +490,8 @@ class Program:
             for model in self.twins:
                 for node in part_of(model, name).modules():
                     if isinstance(node, nn.Linear):
+                        # Torch 2.2 summons no nested unit, and adding to shards would hide that.
+                        assert self._summons_a_layer or node.weight.dim() == 2, "not summoned"
                         node.bias.add_(0.125)
 
     def deepcopy(self, keep_the_original):

@@ -179,7 +179,7 @@ class TestStreams(RankTest):
 
     @pytest.mark.slow
     @standalone
-    @parametrize("api", apis())
+    @parametrize("api", apis(fsdp2=[needs("fsdp2_open_groups")]))  # one wait is for those
     def test_each_wait_of_ours_ends_a_race(self, api):
         self.assertGreater(len(our_waits(api)), 2)
         for file, line in our_waits(api):

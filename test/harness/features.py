@@ -49,6 +49,7 @@ FEATURES = {
     # Older releases add up the norms in the order of a set, so two runs differ in the last bit.
     "repeatable_fsdp1_norm": "sharded_params = set()"
     not in inspect.getsource(fsdp.fully_sharded_data_parallel),
+    "decorated_clipping": hasattr(torch.nn.utils.clip_grad, "_no_grad"),
     "storage_use_count": hasattr(torch._C, "_storage_Use_Count"),
     # Older releases cannot gather fake tensors.
     "fake_collectives": torch.__version__ >= "2.13",

@@ -15,6 +15,8 @@ from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.device_mesh import init_device_mesh
 
+from same_as_stock.sides import let_fsdp2_train_on_cpu
+
 # What Python and torch update as any program runs. The last counts the hooks that were registered.
 BOOKKEEPING = ("__warningregistry__", "__slotnames__", "next_id")
 
@@ -97,6 +99,7 @@ def note_heap_scans(scans):
 def main():
     warnings.simplefilter("ignore")
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    let_fsdp2_train_on_cpu()
     shard_and_train()  # what torch itself sets on first use is not ours
     before, scans = snapshot(), []
     note_heap_scans(scans)

@@ -94,14 +94,18 @@ def test_dynamo_imported_before_fsdp_skips_our_wrappers_and_traces_state_dict():
 
 
 @pytest.mark.slow
-def test_a_name_for_torchs_clipping_that_was_taken_before_the_import():
-    run_code("""
-        import functools, sys, torch
-        clip = functools.partial(torch.nn.utils.clip_grad_norm_, max_norm=1)
+@pytest.mark.parametrize(
+    "name",
+    ["clip_grad_norm_", pytest.param("alias", marks=pytest.mark.needs("decorated_clipping"))],
+)
+def test_a_name_for_torchs_clipping_that_was_taken_before_the_import(name):
+    run_code(f"""
+        import sys, torch
+        from torch.nn.utils import clip_grad_norm_ as {name}
         import torch_overrides, torch.distributed.fsdp
         files = []
         sys.setprofile(lambda frame, *_: files.append(frame.f_code.co_filename))
-        clip([])
+        {name}([], 1)
         sys.setprofile(None)
         assert any("features/clipping" in each for each in files)
     """)

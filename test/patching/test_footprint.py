@@ -1,6 +1,7 @@
 """The overrides stay inside FSDP, but for a short list."""
 
 import json
+import os
 import re
 
 import pytest
@@ -25,7 +26,8 @@ ALLOWED = {
 
 @pytest.fixture(scope="module")
 def footprint():
-    return json.loads(run("test/patching/footprint.py", PYTHONPATH=str(ROOT)).stdout)
+    path = os.pathsep.join([str(ROOT), str(ROOT / "test")])
+    return json.loads(run("test/patching/footprint.py", PYTHONPATH=path).stdout)
 
 
 def without(names, pattern):

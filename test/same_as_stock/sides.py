@@ -3,6 +3,7 @@
 import datetime
 import faulthandler
 import gc
+import importlib
 import json
 import multiprocessing
 import os
@@ -10,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import traceback
+import types
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -62,6 +64,18 @@ def _start_side(module, names, timeout, has_overrides):
         side = "with the overrides" if has_overrides else "on stock torch"
         assert done.returncode == 0, f"{module} failed {side}:\n{done.stdout[-5000:]}"
         return json.loads(results.read_text())
+
+
+def let_fsdp2_train_on_cpu():
+    """Fill the gaps that old releases of FSDP2 have on the CPU, on both sides alike.
+
+    The shims are loaded under another package name, which bypasses the ``__init__.py`` files that
+    would apply the overrides.
+    """
+    for name, folder in (("shims", ""), ("shims.selfcheck", "selfcheck")):
+        sys.modules[name] = alias = types.ModuleType(name)
+        alias.__path__ = [str(ROOT / "torch_overrides" / folder)]
+    importlib.import_module("shims.selfcheck.ranks").let_fsdp2_train_on_cpu()
 
 
 def is_stock_side():

@@ -77,21 +77,22 @@ ALWAYS_HANDLED: list[Handler] = []
 """The handlers that compiled code calls too, at the price of a graph break."""
 
 
-def _make_function(name: str, shown: Function, handler: Handler, find: Function) -> Function:
+def _make_function(name: str, shown: Function, handler: Handler, hidden: Function) -> Function:
     """Make an interceptor's function. It holds no module, so it is right for a copy too.
 
-    ``find(module)`` returns the hidden method. ``shown`` is what introspection is to see.
+    ``hidden(module, ...)`` calls the hidden method. ``shown`` is what introspection is to see.
     """
 
     @traced
     def function(module: nn.Module, /, *args: object, **kwargs: object) -> object:
         if is_tracing() and handler not in ALWAYS_HANDLED:
-            return find(module)(*args, **kwargs)
+            return hidden(module, *args, **kwargs)
         found = module.__dict__.get(_CALL_HANDLER)
         unit = found and found.handler is handler and found.owner and found.owner.unit
         if unit and unit.calls.can_run_directly():  # the usual case, in the unit's own call
-            return find(module)(*args, **kwargs)
-        return call_with_tensors_apart(handler, module, find(module), args, kwargs)
+            return hidden(module, *args, **kwargs)
+        method = functools.partial(hidden, module)
+        return call_with_tensors_apart(handler, module, method, args, kwargs)
 
     if not name.startswith("_") and inspect.isfunction(shown):
         function = _with_parameters_of(shown, function)
@@ -111,7 +112,7 @@ class ClassInterceptor:
         if module is None:
             return hidden
         if hidden not in self._functions:
-            function = _make_function(self._name, hidden, self._handler, hidden.__get__)
+            function = _make_function(self._name, hidden, self._handler, hidden)
             self._functions[hidden] = function
         return types.MethodType(self._functions[hidden], module)
 
@@ -145,15 +146,16 @@ def intercept(module: nn.Module, name: str, handler: Handler) -> None:
     # A wrapper may only forward the look-up to the module inside it.
     is_the_classes = previous is None and inspect.isfunction(getattr(type(module), name, None))
 
-    def find(module: nn.Module) -> Function:
-        # The class is looked up each time, since sharding changes it.
-        return getattr(type(module), name).__get__(module) if is_the_classes else method
+    def hidden(module: nn.Module, /, *args: object, **kwargs: object) -> object:
+        if is_the_classes:  # the class is looked up each time, since sharding changes it
+            return getattr(type(module), name)(module, *args, **kwargs)
+        return method(*args, **kwargs)
 
     if is_the_classes:
         shown, method = method.__func__, None
     else:
         shown = method.__func__ if inspect.ismethod(method) else _taking_a_module(method)
-    function: Any = _make_function(name, shown, handler, find)
+    function: Any = _make_function(name, shown, handler, hidden)
     function.interception = Interception(function, handler, previous)
     _bind(module, name, function)
 
