@@ -47,16 +47,30 @@ def _gathers_a_summoned_layers_owner(difference):
     return difference.ours.summons_a_layer and difference.costs_at_most(1)
 
 
-def _trains_an_unsharded_layer_in_low_precision(difference):
-    """Stock torch uses the original parameters, whose gradients it reduces only by luck."""
-    config, ours = difference.config, difference.ours
+def _calls_an_unsharded_layer_in_low_precision(difference):
+    config = difference.config
     return (
         config.get("strategy") == "NO_SHARD"
         and config["use_orig_params"]
         and config["mixed_precision"]
-        and ours.records_gradients
+        and difference.ours.records_gradients
+    )
+
+
+def _trains_an_unsharded_layer_in_low_precision(difference):
+    """Stock torch uses the original parameters, whose gradients it reduces only by luck."""
+    return (
+        _calls_an_unsharded_layer_in_low_precision(difference)
         and difference.respect == "dtypes"
-        and ours.dtypes == [torch.float32]
+        and difference.ours.dtypes == [torch.float32]
+    )
+
+
+def _meets_for_an_unsharded_layer_in_low_precision(difference):
+    return (
+        _calls_an_unsharded_layer_in_low_precision(difference)
+        and difference.respect == "meetings"
+        and difference.costs_at_most(1)
     )
 
 
@@ -80,18 +94,6 @@ def _meets_for_the_units_inside_a_call(difference):
         and not difference.config["use_orig_params"]
         and difference.ours.calls_around_units
         and difference.respect == "meetings"
-    )
-
-
-def _meets_for_an_unsharded_layer_in_low_precision(difference):
-    config = difference.config
-    return (
-        config.get("strategy") == "NO_SHARD"
-        and config["use_orig_params"]
-        and config["mixed_precision"]
-        and difference.ours.records_gradients
-        and difference.respect == "meetings"
-        and difference.costs_at_most(1)
     )
 
 

@@ -13,14 +13,15 @@ from .case import common_fsdp
 from .vendor import VERSION
 
 _fully_shard = getattr(fsdp, "fully_shard", None)
+_has_first_patch = hasattr(fsdp._runtime_utils, "_lazy_init_for_state_dict")
 
 FEATURES = {
     "sharded_optimizer_state_on_cpu": "torch.cuda.memory_summary"
     not in inspect.getsource(fsdp._optim_utils)
     or DEVICE_TYPE == "cuda",
     "series_base": VERSION == BASE_RELEASE,
-    "first_patch": hasattr(fsdp._runtime_utils, "_lazy_init_for_state_dict"),
-    "root_fault": not hasattr(fsdp._runtime_utils, "_lazy_init_for_state_dict"),
+    "first_patch": _has_first_patch,
+    "root_fault": not _has_first_patch,
     "fsdp2": _fully_shard is not None,
     "fsdp2_ignored_params": _fully_shard is not None
     and "ignored_params" in inspect.signature(_fully_shard).parameters,

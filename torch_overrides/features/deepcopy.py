@@ -158,11 +158,9 @@ class ModelCopy:
         for module in modules:
             for table, key in sharding_hooks(module):
                 self._memo[id(table[key])] = table[key]  # not copied; _finish drops the hook
-            unit = UNITS.of(module)
-            is_wrapper = unit is not None and unit.module not in unit.modules
-            if is_plain and is_wrapper:
+            if is_plain and is_wrapper(module):
                 self._memo[id(module)] = self._unwrapped_copy(module)
-            elif unit is not None or root_of(module) is not None:
+            elif module in UNITS or root_of(module) is not None:
                 self._make_empty_copy(module, is_plain)
         if not is_plain:
             for unit in dict.fromkeys(units):
