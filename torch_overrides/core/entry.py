@@ -31,7 +31,7 @@ from ..patching.activation import ACTIVATION
 from ..patching.patcher import Patcher
 from .casting import standing_aside
 from .tensors import in_backward
-from .units import Unit
+from .units import Role, Unit
 
 
 class Watcher:
@@ -140,12 +140,12 @@ class ForwardPass:
 
     def __init__(self, entry: Unit, is_recomputed: bool = False) -> None:
         self.entry, self.is_recomputed = entry, is_recomputed
-        self.acting_root = None if is_recomputed or entry.is_adopted else entry
+        self.acting_root = None if is_recomputed or entry.role is Role.ADOPTED else entry
         """The unit that stock torch would have for a root, and so leave unsharded."""
         self.cleanup = contextlib.ExitStack()
         """Restores, when the pass ends, what was set temporarily on torch's objects."""
         self._finished = entry.count_finished_forwards()
-        is_part = not entry.has_always_been_root and not is_recomputed
+        is_part = entry.role is not Role.ROOT and not is_recomputed
         self._backward_setup = BackwardSetup(entry) if is_part else None
         self._all_gathers = is_part and entry.needs_unshard()
         self._tree, entry.tree.running_pass = entry.tree, self
@@ -178,7 +178,7 @@ class ForwardPass:
 
         The next backward then prefetches it in vain, as on stock, so that the collectives agree.
         """
-        return self.entry.is_adopted and (self._all_gathers or self.has_resharded())
+        return self.entry.role is Role.ADOPTED and (self._all_gathers or self.has_resharded())
 
     def leave(self) -> None:
         """End the pass, and leave torch's own state as it is."""

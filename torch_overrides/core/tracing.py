@@ -14,7 +14,7 @@ from collections.abc import Iterator
 
 import torch
 
-from .units import Unit
+from .units import Role, Unit
 
 _logger = logging.getLogger("torch_overrides")
 
@@ -35,7 +35,7 @@ def recording_adoption(
 
     Other inner units are not recorded, because stock torch initialises those too.
     """
-    is_new_adoption = was_initialised and not unit.is_adopted
+    is_new_adoption = was_initialised and unit.role is not Role.ADOPTED
     return recorded("adopt", unit.path) if is_new_adoption else contextlib.nullcontext()
 
 

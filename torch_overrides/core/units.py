@@ -16,6 +16,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import enum
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence, Sized
@@ -34,6 +35,21 @@ U = TypeVar("U", bound="Unit")
 Body = Callable[[list[object]], object]
 """A call of a module or method. It takes the arguments that hold tensors, once FSDP has moved and
 cast them; the other arguments are bound already."""
+
+
+class Role(enum.Enum):
+    """How a unit behaves in a forward that begins in it.
+
+    Dropping the enclosing unit does not change the role, although torch then takes the unit for a
+    root. Each rank's garbage collector does that at its own time, and the collectives must agree.
+    """
+
+    ROOT = enum.auto()
+    """No unit has enclosed it, so it runs as on stock torch."""
+    PART = enum.auto()
+    """The enclosing unit has not initialised it yet. It stays unsharded, as a root does."""
+    ADOPTED = enum.auto()
+    """An enclosing unit has initialised it. It reshards as in that unit's forward."""
 
 
 class Unit(abc.ABC):
@@ -55,15 +71,7 @@ class Unit(abc.ABC):
         self.unit_ref = UnitRef(self)
         self.weights: Sequence[ShardedWeight] = []
         """The weights that the unit owns. A tied weight is listed once."""
-        self.is_nested = False
-        """Whether another unit encloses it now."""
-        self.is_adopted = False
-        """Whether an enclosing unit has initialised it. Until then it stays unsharded after its
-        own forward, as a root does."""
-        self.has_always_been_root = True
-        """False for good once the unit has been nested. If its enclosing unit is dropped, torch
-        takes it for a root, but it must go on issuing the same collectives as before, because each
-        rank's garbage collector drops the enclosing unit at a different time."""
+        self.role = Role.ROOT
         self.is_hidden_root = False
         """Whether this is the hidden root that make_root puts above ``module.model``."""
         self.is_unsharded_by_user = False
@@ -102,21 +110,6 @@ class Unit(abc.ABC):
     @abc.abstractmethod
     def subtree(self) -> Sequence[Unit]:
         """Return this unit and those of the same API below it."""
-
-    def set_nested(self, is_nested: bool) -> None:
-        """Record whether another unit encloses this one now."""
-        self.is_nested = is_nested
-        self.has_always_been_root &= not is_nested
-
-    def mark_initialised(self, *, is_nested: bool, is_adopted: bool) -> None:
-        """Record how the unit was initialised, and set torch's ``_is_root`` to match."""
-        self.is_adopted = is_adopted
-        self.set_nested(is_nested)
-        self.set_is_root()
-
-    @abc.abstractmethod
-    def set_is_root(self, is_initialised: bool = True) -> None:
-        """Set torch's ``_is_root`` from ``is_nested``, or to None if not ``is_initialised``."""
 
     def shared_settings(self) -> dict[str, Any]:
         """Return the settings in which all units under one root must agree."""
@@ -419,12 +412,9 @@ class ShardedWeight(abc.ABC):
         self.hooks_from_before_sharding: list[Sized] = []
         """The tables of gradient hooks that the parameter had before FSDP replaced it."""
 
-    def register(self) -> None:
-        """Have ``weight_of`` find this weight. Call it again if the parameter is replaced."""
-        _by_parameter[id(self.parameter)] = self
-
-    def register_flat_parameter(self, flat_param: torch.Tensor) -> None:
-        _by_parameter[id(flat_param)] = self
+    def register(self, tensor: torch.Tensor) -> None:
+        """Let ``weight_of`` or ``weight_behind`` find this weight from one of its parameters."""
+        _by_parameter[id(tensor)] = self
 
     @property
     @abc.abstractmethod
@@ -467,10 +457,6 @@ class ShardedWeight(abc.ABC):
     def unsharded(self) -> torch.Tensor | None:
         """The unsharded parameter, if the unit has one that outlives its passes."""
         return None
-
-    def register_unsharded(self) -> None:
-        """Have ``weight_behind`` find this weight."""
-        _by_parameter[id(self.unsharded)] = self
 
     def was_converted(self) -> bool:
         """Return whether the user has given the unsharded parameter another shape or dtype."""

@@ -272,7 +272,7 @@ def _install_data_attribute(patcher: Patcher) -> None:
 def _follow_unsharded(unit: Unit) -> None:
     for weight in unit.weights:
         if (unsharded := weight.unsharded) is not None and weight_behind(unsharded) is None:
-            weight.register_unsharded()
+            weight.register(unsharded)
 
 
 @traced

@@ -15,7 +15,7 @@ from ..core.entry import ForwardPass
 from ..core.outputs import hook_hidden_outputs, next_node_number
 from ..core.registry import UNITS
 from ..core.tensors import in_backward, order_streams, passing_on_writes, tensors_in
-from ..core.units import weight_of
+from ..core.units import Role, weight_of
 from ..patching.patcher import Function, Patcher, require, temporarily
 from . import backward
 from .summon import forward_in_a_summon
@@ -90,7 +90,7 @@ def _enter(original: Function, unit: Fsdp1Unit, args: Any, kwargs: Any) -> objec
         tree.warn_of_failed_backward()
     if not unit.has_been_entry and not unit.runs_inner_module:
         unit.has_been_entry = True
-        if unit.has_always_been_root:
+        if unit.role is Role.ROOT:
             _restart_forward_order(fsdp._exec_order_data)
     for inner in units:
         if inner.entry_dtypes_after_backward:
@@ -101,7 +101,7 @@ def _enter(original: Function, unit: Fsdp1Unit, args: Any, kwargs: Any) -> objec
     if torch.is_grad_enabled() and (
         unit.is_hidden_root
         or unit.runs_inner_module
-        or any(not entry.has_always_been_root for entry in (unit, *tree.awaiting_backward))
+        or any(entry.role is not Role.ROOT for entry in (unit, *tree.awaiting_backward))
     ):
         tree.run_by_several_entries.update(
             inner for inner in units if inner.has_post_backward_hook()
@@ -114,7 +114,7 @@ def _enter(original: Function, unit: Fsdp1Unit, args: Any, kwargs: Any) -> objec
         given = args, kwargs
         if not fsdp._is_root:
             # On stock torch a part casts its inputs only while it is a root, until it is adopted.
-            casts = not unit.is_adopted
+            casts = unit.role is not Role.ADOPTED
             if casts:
                 _note_entry_dtypes(unit, (args, kwargs))
             args, kwargs = unit.prepare_as_root(args, kwargs, casts)
@@ -190,7 +190,7 @@ def _keep_outermost_unit_unsharded(original: Function) -> Function:
             unit.reshards = Reshards.AS_USUAL  # this is the repeat of any call that raised
         if unit.reshards is Reshards.LATER and not in_backward():
             stays_unsharded = True
-        elif unit.has_always_been_root or unit.tree.running_pass is None:
+        elif unit.role is Role.ROOT or unit.tree.running_pass is None:
             stays_unsharded = bool(state._is_root)
         else:
             stays_unsharded = unit is unit.tree.running_pass.acting_root

@@ -31,7 +31,7 @@ from ..core.tensors import (
     shares_memory,
     tensors_in,
 )
-from ..core.units import Body, Calls, HiddenRoot, HiddenRootModule, Unit
+from ..core.units import Body, Calls, HiddenRoot, HiddenRootModule, Role, Unit
 from ..patching.patcher import temporarily
 from .unit import Fsdp1Unit, Reshards
 from .weights import (
@@ -150,7 +150,7 @@ class Fsdp1Calls(Calls):
             with unit.resharding_later("a method calls it many times"):
                 yield
         finally:
-            if unit.is_adopted and any(map(reshards_after_forward, handles_of([unit]))):
+            if unit.role is Role.ADOPTED and any(map(reshards_after_forward, handles_of([unit]))):
                 pause_watching([unit])
                 unit.reshard()
                 resume_watching([unit])

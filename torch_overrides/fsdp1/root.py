@@ -23,7 +23,7 @@ from ..core.entry import refuse_to_adopt_kept
 from ..core.registry import UNITS
 from ..core.tensors import in_backward
 from ..core.tracing import recording_adoption
-from ..core.units import Tree
+from ..core.units import Role, Tree
 from ..patching.activation import ACTIVATION
 from ..patching.patcher import Function, Patcher, require
 from .unit import UNIT, Fsdp1Unit, unit_of
@@ -126,13 +126,17 @@ def _adopting_inner_units(top: Fsdp1Unit, units: list[Fsdp1Unit]) -> Iterator[No
     forget_order(handles)
     for unit in units[1:]:
         with recording_adoption(unit, was_initialised=unit.fsdp._is_root is not None):
-            unit.mark_initialised(is_nested=True, is_adopted=True)
+            unit.role, unit.is_nested = Role.ADOPTED, True
+            unit.set_is_root()
     try:
         yield
     except BaseException:
         _mark_uninitialised(top)
         raise
-    top.mark_initialised(is_nested=_is_nested(top), is_adopted=False)
+    if top.role is Role.ADOPTED:  # it has initialised anew, without the unit that adopted it
+        top.role = Role.PART
+    top.set_nested(_is_nested(top))
+    top.set_is_root()
     for unit in units:
         unit.checked_at = UNITS.epoch
         unit.forget_subtree()

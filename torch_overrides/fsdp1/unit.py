@@ -36,7 +36,7 @@ from ..core.tensors import (
     split_off_tensors,
     version_of,
 )
-from ..core.units import Calls, DataParallel, LocalGradient, Memo, NotReduced, ParamInfo, Tree
+from ..core.units import Calls, DataParallel, LocalGradient, Memo, NotReduced, ParamInfo, Role, Tree
 from ..patching.patcher import do_nothing, temporarily
 from .unit_copy import Fsdp1Copy, write_back_saved_values
 from .weights import (
@@ -81,6 +81,8 @@ class Fsdp1Unit(RegisteredUnit):
         fsdp.__dict__[UNIT] = self
         self._subtree: tuple[int, list[Fsdp1Unit]] = (-1, [])
         self.weights = sharded_weights(self, self.fsdp._handle)
+        self.is_nested = False
+        """Whether another unit encloses it now. Unlike the role, this follows a dropped root."""
         self.was_named_root = False
         """Whether ``check_is_root()`` has returned True."""
         self.checked_at = self.listed_at = -1
@@ -121,7 +123,13 @@ class Fsdp1Unit(RegisteredUnit):
         """Call after initialising, which changes the units that count as this one's subtree."""
         self._subtree, self.listed_at = (-1, []), -1
 
+    def set_nested(self, is_nested: bool) -> None:
+        self.is_nested = is_nested
+        if is_nested and self.role is Role.ROOT:
+            self.role = Role.PART
+
     def set_is_root(self, is_initialised: bool = True) -> None:
+        """Set torch's ``_is_root`` from ``is_nested``, or to None if not ``is_initialised``."""
         self.fsdp._is_root = not self.is_nested if is_initialised else None
 
     def update_torchs_lists(self) -> None:

@@ -179,11 +179,12 @@ def sharded_weights(unit: Unit, handle: FlatParamHandle | None) -> list[ShardedW
         flat_param, offset = handle.flat_param, 0
         for numel, is_padding in zip(flat_param._numels_with_padding, flat_param._is_padding_mask):
             if not is_padding:
-                weights.append(Fsdp1Weight(unit, handle, len(weights), offset))
-                weights[-1].register()
-                weights[-1].register_flat_parameter(flat_param)
+                weight: ShardedWeight = Fsdp1Weight(unit, handle, len(weights), offset)
+                weights.append(weight)
+                weight.register(weight.parameter)
+                weight.register(flat_param)
                 if not handle._use_orig_params:  # they all have the flat parameter as theirs
-                    weights[-1].shard_edits = weights[0].shard_edits
+                    weight.shard_edits = weights[0].shard_edits
             offset += numel
         for weight, hooks in zip(weights, handle.__dict__.pop("_overrides_hooks", ())):
             weight.hooks_from_before_sharding = hooks

@@ -24,6 +24,7 @@ from ..core.tensors import (
     order_streams,
     tensors_in,
 )
+from ..core.units import Role
 from ..patching.patcher import Function, Patcher, require, temporarily
 from .root import install_adoption
 from .unit import Fsdp2Unit
@@ -106,7 +107,7 @@ def _begin(entry: Fsdp2Unit) -> None:
         # In this state torch does not hook the inputs, so it reduces once for all the calls.
         for param_group in param_groups_of(entry.state):
             param_group._training_state = FORWARD
-    if entry.has_always_been_root or forward.is_recomputed:
+    if entry.role is Role.ROOT or forward.is_recomputed:
         return
     states = dict.fromkeys(unit.state for unit in entry.subtree())
     for state in states:
@@ -179,7 +180,7 @@ def _runs_alone_on_stock(unit: Fsdp2Unit) -> bool:
 
     It then leaves the unit's forward open, and reduces from a hook on the module's inputs.
     """
-    return unit.is_adopted and hasattr(unit.state, "_force_complete_incomplete_states")
+    return unit.role is Role.ADOPTED and hasattr(unit.state, "_force_complete_incomplete_states")
 
 
 def _continue_open_forward(unit: Fsdp2Unit, _module: nn.Module, _args: object) -> None:
@@ -360,7 +361,7 @@ def _reduce_left_behind(outermost: Fsdp2Unit) -> None:
     """Reduce the gradients that no_sync left in units that this backward did not reach."""
     trees = [outermost.tree]
     # Other parts of the model may have been initialised separately, each as a tree of its own.
-    if outermost.is_nested and not outermost.is_adopted:
+    if outermost.role is Role.PART:
         top = (outermost, *outermost.ancestors())[-1]
         trees = list(dict.fromkeys(unit.tree for unit in top.subtree()))
     for tree in trees:

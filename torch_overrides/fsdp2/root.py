@@ -17,7 +17,7 @@ from ..core.meeting import number_unit
 from ..core.registry import UNITS, gradient_hook_tables, record_originals
 from ..core.tensors import local, shares_memory
 from ..core.tracing import recording_adoption
-from ..core.units import HiddenRootModule, Tree, weight_of
+from ..core.units import HiddenRootModule, Role, Tree, weight_of
 from ..patching.patcher import Function, Patcher, require, temporarily
 from .inner_calls import Fsdp2Calls
 from .unit import Fsdp2Unit
@@ -113,7 +113,7 @@ def _follow_the_shard(original: Function) -> Function:
         if was_moved and type(local_shard) is torch.Tensor and shares_memory(local_shard, padded):
             shard._local_tensor, self._sharded_param_data = local_shard, padded
         if weight is not None:
-            weight.register()
+            weight.register(self.sharded_param)
 
     return reset_sharded_param
 
@@ -215,7 +215,7 @@ def _initialise(outermost: Fsdp2Unit, stock_lazy_init: Function) -> None:
     except BaseException:
         outermost.state._state_ctx.all_states.clear()
         for unit, is_root, state_ctx, comm_ctx in before:
-            unit.set_is_root(is_initialised=is_root is not None)
+            unit.state._is_root = is_root
             unit.state._state_ctx, unit.state._comm_ctx = state_ctx, comm_ctx
             for param_group in param_groups_of(unit.state):
                 param_group.comm_ctx = comm_ctx
@@ -225,24 +225,24 @@ def _initialise(outermost: Fsdp2Unit, stock_lazy_init: Function) -> None:
 
 def _record_tree(outermost: Fsdp2Unit, adopted_units: list[Fsdp2Unit]) -> None:
     Tree.adopting([outermost, *adopted_units])
-    outermost.has_always_been_root = True  # mark_initialised clears this if it is nested
-    outermost.mark_initialised(is_nested=_is_nested(outermost), is_adopted=False)
+    outermost.mark_initialised(Role.PART if _is_nested(outermost) else Role.ROOT)
     for unit in adopted_units:
-        unit.mark_initialised(is_nested=True, is_adopted=True)
+        unit.mark_initialised(Role.ADOPTED)
 
 
 def _prepare_for_adoption(unit: Fsdp2Unit) -> None:
     unit.recover()
     unit.close_forward()
-    if not unit.is_adopted:
+    has_acted_as_root = unit.role is not Role.ADOPTED
+    if has_acted_as_root:
         wait_for_reductions(unit.state)  # its streams are about to be dropped
     for param_group in param_groups_of(unit.state):
-        if not unit.is_adopted and getattr(unit.state, "_auto_reshard_after_forward", True):
+        if has_acted_as_root and getattr(unit.state, "_auto_reshard_after_forward", True):
             # Undo a root's default of staying unsharded between forward and backward.
             param_group.post_forward_mesh_info = param_group.fsdp_params[0].post_forward_mesh_info
         param_group._module_fqn = None
         param_group._post_forward_indices.clear()
-    unit.set_is_root(is_initialised=False)
+    unit.state._is_root = None
 
 
 def _common_parent(state: FSDPState) -> FSDPState:
@@ -260,7 +260,7 @@ def _mark_children_nested(unit: Fsdp2Unit) -> None:
         for _, module in UNITS.region(top):
             child = UNITS.of(module)
             if isinstance(child, Fsdp2Unit) and child.state._is_root and unit.can_adopt(child):
-                child.mark_initialised(is_nested=True, is_adopted=False)
+                child.mark_initialised(Role.PART)
 
 
 def _allow_until_adopted(original: Function) -> Function:
@@ -272,7 +272,7 @@ def _allow_until_adopted(original: Function) -> Function:
     def root_only_call(self: FSDPState | FSDPModule, *args: object, **kwargs: object) -> object:
         state = self if isinstance(self, FSDPState) else self._get_fsdp_state()
         unit = state.__dict__.get(UNIT)
-        if unit is None or unit.is_adopted or not unit.is_nested:
+        if unit is None or unit.role is not Role.PART:
             return original(self, *args, **kwargs)
         with temporarily(
             state, why="torch refuses this call unless it finds a root", _is_root=True

@@ -20,7 +20,7 @@ from torch.utils.hooks import RemovableHandle
 from ..core.meeting import meet_to_reduce
 from ..core.registry import UNITS, RegisteredUnit
 from ..core.tensors import in_backward, is_dtensor, local, sharded_over
-from ..core.units import Calls, DataParallel, LocalGradient, Memo, NotReduced, ParamInfo, Tree
+from ..core.units import Calls, DataParallel, LocalGradient, Memo, NotReduced, ParamInfo, Role, Tree
 from ..patching.patcher import do_nothing, temporarily
 from .unit_copy import Fsdp2Copy
 from .weights import (
@@ -68,8 +68,8 @@ class Fsdp2Unit(RegisteredUnit):
             self._subtree = (UNITS.epoch, super().subtree())
         return self._subtree[1]
 
-    def set_is_root(self, is_initialised: bool = True) -> None:
-        self.state._is_root = not self.is_nested if is_initialised else None
+    def mark_initialised(self, role: Role) -> None:
+        self.role, self.state._is_root = role, role is Role.ROOT
 
     def can_adopt(self, inner: Fsdp2Unit) -> bool:
         """Return whether this unit can be the root of ``inner``.
@@ -85,7 +85,7 @@ class Fsdp2Unit(RegisteredUnit):
         param_group.__dict__[UNIT] = self
         for param in param_group.fsdp_params:
             self.weights.append(Fsdp2Weight(self, param))
-            self.weights[-1].register()
+            self.weights[-1].register(param.sharded_param)
 
     def fsdp_params(self) -> list[FSDPParam]:
         return [

@@ -17,7 +17,7 @@ from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 from torch.distributed.tensor import DTensor
 
 from ..core.registry import UNITS
-from ..core.units import Memo, Unit, UnitCopy
+from ..core.units import Memo, Role, Unit, UnitCopy
 from ..patching.patcher import Patcher
 from .weights import Fsdp2Weight, init_state, param_groups_of
 
@@ -103,7 +103,8 @@ class Fsdp2Copy(UnitCopy):
             copied.replace_shard(self._memo[id(weight.parameter)])
         vars(new).update((name, vars(old)[name]) for name in vars(new) if _is_setting(name))
         is_automatic = getattr(old_unit.state, "_auto_reshard_after_forward", True)
-        if is_automatic and not old_unit.is_adopted and old_unit.state._is_root is not None:
+        acts_as_root = old_unit.role is not Role.ADOPTED and old_unit.state._is_root is not None
+        if is_automatic and acts_as_root:
             # The original stays unsharded after forward only because that is a root's default.
             new.post_forward_mesh_info = post_forward_mesh_info
         return new
