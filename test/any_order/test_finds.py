@@ -75,6 +75,20 @@ class TestFinds(RankTest):
             model(twin.bias)  # this leaves views of freed memory
             self.assertEqual(model.generate(), twin.generate().float())
 
+    @control
+    def test_generate_calls_an_unsharded_flat_layer_in_full_precision_before_any_forward(self):
+        class Calling(Net):
+            @torch.no_grad()
+            def generate(self, x):
+                return self.head(x)
+
+        twin = Calling().double().to(device())
+        options = low_precision(1, torch.float32)
+        model = wrap(copy.deepcopy(twin), sharding_strategy=ShardingStrategy.NO_SHARD, **options)
+        x = torch.randn(3, WIDTH, dtype=torch.float64, device=device())
+        for _ in range(2):
+            self.assertEqual(model.generate(x), twin.generate(x), atol=0, rtol=0)
+
     @standalone
     @needs("fsdp2")
     def test_a_units_generate_initialises_the_root_that_make_root_made(self):

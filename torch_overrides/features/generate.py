@@ -158,6 +158,10 @@ class _UnshardingParameters(dict):
     def __getitem__(self, name: str) -> object:
         return self._read(self._module, name) if name in self._owned else super().__getitem__(name)
 
+    def get(self, name: str, default: object = None) -> object:
+        """Return what the module holds, which is how a unit finds out whether that is whole."""
+        return self._views.get(name, super().get(name, default))
+
     def remove(self) -> None:
         self._replaced.clear()
         self._replaced.update(self.items())
