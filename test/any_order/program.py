@@ -382,10 +382,12 @@ class Program:
         word = "head." if only_head and self._drawn[4] and not is_flat else ""
         # FSDP1 shows plain views after a forward with gradients that did not reshard.
         has_views = any(type(param) is torch.Tensor for param in self.twins.model.parameters())
-        if (self.api == 2 or has_views) and (
+        # An edit of a gathered parameter is refused if it is rounded, or its shard is newer.
+        is_refused = (self.api == 2 or has_views) and (
             self._drawn[1]["mixed_precision"] or self._kept_since_step
-        ):
-            # An edit of a gathered parameter is refused if it is rounded, or its shard is newer.
+        )
+        # No counter shows an edit through such a view's `.data`, as docs/limits.md says.
+        if is_refused or (has_views and how == "data"):
             (torch_overrides.reshard if self._strict else _reshard_on_stock)(self.twins.model)
         edited = (p for name, p in self.twins.twin.named_parameters() if word in name)
         self._kept_since_edit |= self._note_an_edit(edited)
