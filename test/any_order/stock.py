@@ -51,14 +51,13 @@ def _calls_an_unsharded_layer_in_low_precision(difference):
     config = difference.config
     return (
         config.get("strategy") == "NO_SHARD"
-        and config["use_orig_params"]
         and config["mixed_precision"]
         and difference.ours.records_gradients
     )
 
 
 def _trains_an_unsharded_layer_in_low_precision(difference):
-    """Stock torch uses the original parameters, whose gradients it reduces only by luck."""
+    """Stock torch uses the full-precision weights, whose gradients it reduces only by luck."""
     return (
         _calls_an_unsharded_layer_in_low_precision(difference)
         and difference.respect == "dtypes"
