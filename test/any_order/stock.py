@@ -106,6 +106,19 @@ def _trains_a_part_too_after_a_dropped_graph(difference):
     )
 
 
+def _reduces_each_checkpoint_after_a_dropped_graph(difference):
+    """Stock torch's hook is lost for one checkpoint, so it is wrong unless a second follows."""
+    return (
+        difference.config["api"] == 1
+        and difference.config["mixed_precision"]
+        and difference.ours.follows_a_dropped_graph
+        and difference.arguments.get("how") == "reentrant_checkpoint"
+        and len(difference.arguments["parts"]) > 1
+        and difference.respect == "collectives"
+        and difference.costs_at_most(len(difference.ours.gathered))
+    )
+
+
 # Where we differ on purpose from a stock run that is right so far, in the words of docs/limits.md.
 DELIBERATE = {
     "Editing or stepping the weights of a kept unit": _gathers_an_edited_unit_again,
@@ -113,6 +126,7 @@ DELIBERATE = {
     "FSDP1 under mixed precision, outside `forward`": _trains_an_unsharded_layer_in_low_precision,
     "Its first backward waits for the other ranks": _meets_for_an_unsharded_layer_in_low_precision,
     "After an FSDP1 forward whose backward never comes": _trains_a_part_too_after_a_dropped_graph,
+    "two reentrant checkpoints then reduce twice": _reduces_each_checkpoint_after_a_dropped_graph,
     "A backward that enters a unit through a view changed in place": _enters_by_a_hidden_output,
     "A layer in a reentrant checkpoint of its own": _reduces_a_layer_in_its_own_checkpoint,
     "An FSDP1 inner call that all-gathers the units inside it": _meets_for_the_units_inside_a_call,

@@ -90,6 +90,31 @@ class TestFinds(RankTest):
             self.assertEqual(model.generate(x), twin.generate(x), atol=0, rtol=0)
 
     @standalone
+    @parametrize("use_orig_params", [False, True])
+    def test_an_unsharded_layer_trains_in_low_precision(self, use_orig_params):
+        twins = Twins(
+            net=lambda: Net().double(),
+            tolerance=1e-4,
+            sharding_strategy=ShardingStrategy.NO_SHARD,
+            use_orig_params=use_orig_params,
+            **low_precision(1, torch.float32),
+        )
+        self.assertEqual(twins.model.head(twins.batches()[0]).dtype, torch.float32)
+        twins.train(through("head"))
+
+    @fault("differs from the twin's")
+    def test_a_reentrant_checkpoint_is_reduced_after_a_dropped_graph(self):
+        twins = Twins(
+            net=lambda: Net().double(),
+            tolerance=1e-4,
+            sharding_strategy=ShardingStrategy.NO_SHARD,
+            **low_precision(1, torch.float32),
+        )
+        twins.losses()
+        twins.backward(lambda model, x: checkpoint(model, x.requires_grad_(), use_reentrant=True))
+        twins.assert_same()
+
+    @standalone
     @needs("fsdp2")
     def test_a_units_generate_initialises_the_root_that_make_root_made(self):
         class Generating(Leaf):
