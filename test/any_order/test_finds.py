@@ -53,6 +53,17 @@ class TestFinds(RankTest):
         twins.assert_same()
 
     @control
+    @needs("fsdp2")
+    def test_a_kept_head_is_called_before_the_forward_without_a_meeting(self):
+        """One rank may add such a term alone, since the forward gives each weight a gradient."""
+        twins = Twins(2)
+        twins.renew_optimizers()
+        twins.infer()
+        self.assertEqual(meetings_of(lambda: twins.backward(lambda m, x: m.head(x) + m(x))), 0)
+        twins.step()
+        twins.assert_same()
+
+    @control
     def test_an_unsharded_head_is_called_after_the_forward_without_a_meeting(self):
         twins = Twins(sharding_strategy=ShardingStrategy.NO_SHARD, use_orig_params=True)
         self.assertEqual(meetings_of(lambda: twins.backward(lambda m, x: m(x) + m.head(x))), 0)

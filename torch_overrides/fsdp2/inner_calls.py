@@ -95,10 +95,10 @@ class Fsdp2Calls(Calls):
         output = body(tensors)
         if not torch.is_grad_enabled() or not unit.is_idle():
             return output
-        call_before_backward(unshard_if_needed, unit, [output], first_node)
         follows_a_forward = any(up in up.tree.awaiting_backward for up in (unit, *unit.ancestors()))
         if not follows_a_forward:
-            call_before_backward(_note_the_backward, unit, [output], first_node)
+            call_before_backward(_note_a_backward_of_its_own, unit, [output], first_node)
+        call_before_backward(unshard_if_needed, unit, [output], first_node)
         # If the inputs lead back to that forward, its backward reduces all gradients at once.
         if not (follows_a_forward and expects_backward(tensors_in(tensors))):
             unit.join_on_gradient()
@@ -152,6 +152,12 @@ def _reshard_as_after_forward(param_groups: list[FSDPParamGroup]) -> None:
 
 def _note_the_backward(unit: Fsdp2Unit) -> None:
     unit.backward_has_an_inner_call |= not in_autograd_grad()
+
+
+def _note_a_backward_of_its_own(unit: Fsdp2Unit) -> None:
+    """If a later forward has prepared the unit for this backward, the reduction is stock's."""
+    if any(group._training_state is not PRE_BACKWARD for group in param_groups_of(unit.state)):
+        _note_the_backward(unit)
 
 
 class Fsdp2HiddenRoot(HiddenRoot):
