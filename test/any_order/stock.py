@@ -73,6 +73,17 @@ def _meets_for_an_unsharded_layer_in_low_precision(difference):
     )
 
 
+def _casts_for_a_registered_method(difference):
+    """Stock torch ignores the registration on FSDP1, and a NO_SHARD unit's weights are whole."""
+    return (
+        difference.config.get("strategy") == "NO_SHARD"
+        and difference.config["mixed_precision"]
+        and difference.arguments.get("how") == "registered"
+        and difference.respect == "dtypes"
+        and difference.ours.dtypes == [torch.float32]
+    )
+
+
 def _enters_by_a_hidden_output(difference):
     is_unseen = difference.arguments.get("how") in ("view_in_place", "boxed")
     return is_unseen and difference.respect == "collectives"
@@ -125,6 +136,7 @@ DELIBERATE = {
     "One rank alone summons a plain FSDP1 layer": _gathers_a_summoned_layers_owner,
     "FSDP1 under mixed precision, outside `forward`": _trains_an_unsharded_layer_in_low_precision,
     "Its first backward waits for the other ranks": _meets_for_an_unsharded_layer_in_low_precision,
+    "A registered method always computes as `forward` does": _casts_for_a_registered_method,
     "After an FSDP1 forward whose backward never comes": _trains_a_part_too_after_a_dropped_graph,
     "two reentrant checkpoints then reduce twice": _reduces_each_checkpoint_after_a_dropped_graph,
     "A backward that enters a unit through a view changed in place": _enters_by_a_hidden_output,

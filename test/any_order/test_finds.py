@@ -113,6 +113,19 @@ class TestFinds(RankTest):
         self.assertEqual(twins.model.head(twins.batches()[0]).dtype, torch.float32)
         twins.train(through("head"))
 
+    @standalone
+    def test_an_unsharded_units_registered_method_computes_as_its_forward_does(self):
+        class Scoring(Leaf):
+            def score(self, x):
+                return Leaf.forward(self, x)
+
+        options = low_precision(1, torch.float32)
+        model = wrap(Scoring().double(), sharding_strategy=ShardingStrategy.NO_SHARD, **options)
+        torch_overrides.register_fsdp_forward_method(model, "score")
+        x = torch.randn(3, WIDTH, dtype=torch.float64, device=device())
+        with torch.no_grad():
+            self.assertEqual(model.score(x), model(x), atol=0, rtol=0)
+
     @fault("differs from the twin's")
     def test_a_reentrant_checkpoint_is_reduced_after_a_dropped_graph(self):
         twins = Twins(
