@@ -66,7 +66,7 @@ def _free_flat_parameters(model: nn.Module) -> None:
 def step(pairs: int) -> None:
     for api in APIS:
         ours, stock = ours_and_stock(_step_of, Gpt(), api, tokens())
-        report(f"FSDP{api} GPT step, time", "stock", time_ratio(ours, stock, 10 * pairs))
+        report(f"FSDP{api} GPT step, time", "stock", time_ratio(ours, stock, 2 * pairs, repeats=5))
         if dist.get_backend() == "fake":
             peaks = ratio(peak_bytes(ours), peak_bytes(stock), "MiB")
             report(f"FSDP{api} GPT step, peak memory", "stock", peaks)
@@ -81,7 +81,7 @@ def forward_only(pairs: int) -> None:
     for api in APIS:
         for keep in (False, True):
             sides = ours_and_stock(_forward_of, Gpt(), api, tokens(), keep)
-            result = time_ratio(*sides, 5 * pairs, repeats=2)
+            result = time_ratio(*sides, pairs, repeats=10)
             kept = "every unit" if keep else "the root"
             report(f"FSDP{api} forward with {kept} kept gathered", "stock", result)
 
@@ -228,7 +228,8 @@ def made_root(pairs: int) -> None:
     for api in APIS:
         made, real = torch_overrides.make_root(shard(Gpt(), api, root=False)), shard(Gpt(), api)
         ours, baseline = (warmed(training_step(model, tokens())) for model in (made, real))
-        report(f"FSDP{api} make_root step", "a real root", time_ratio(ours, baseline, 5 * pairs))
+        result = time_ratio(ours, baseline, pairs, repeats=5)
+        report(f"FSDP{api} make_root step", "a real root", result)
         stock = shard(Gpt(), api, root=False)
         peaks = [_most_blocks_gathered(model) for model in (made, stock)]
         report(
@@ -243,7 +244,7 @@ def made_root(pairs: int) -> None:
     ours, baseline = (
         warmed(training_step(model, tokens())) for model in (torch_overrides.make_root(made), ddp)
     )
-    result = time_ratio(ours, baseline, 5 * pairs)
+    result = time_ratio(ours, baseline, pairs, repeats=5)
     report("make_root step, every weight replicated", "DDP", result)
 
 
@@ -279,7 +280,8 @@ def generate(pairs: int) -> None:
         return action
 
     ours, workaround = built(directly), built(with_summon, active=False)
-    report("generate(), time", "the summon workaround", time_ratio(ours, workaround, 5 * pairs))
+    result = time_ratio(ours, workaround, pairs, repeats=3)
+    report("generate(), time", "the summon workaround", result)
     if dist.get_backend() == "fake":
         peaks = ratio(peak_bytes(ours), peak_bytes(workaround), "MiB")
         report("generate(), peak memory", "the summon workaround", peaks)
