@@ -49,7 +49,9 @@ class NeverSilent:
     def __init__(self, patched, stock):
         self._patched, self._stock = patched, stock
         self.compared = 0
-        """The actions that came out right on both, after a save that stock torch was spared."""
+        """The actions that came out right on both."""
+        self.mended = 0
+        """Those among them that came after a save that stock torch was spared."""
 
     def run(self, action, _torch_has_it=True, **arguments):
         for_stock = {}
@@ -72,4 +74,5 @@ class NeverSilent:
             self._has_skipped = True
             return
         assert not (how := worse_than(patched, stock)), f"{action} {how}"
-        self.compared += self._has_skipped
+        self.compared += 1
+        self.mended += self._has_skipped

@@ -17,16 +17,18 @@ def explore_series(api, programs, prepare=silence):
         Ranks(2, check_is_unpatched, context=unpatched_context()) as stock,
     ):
         oracle = NeverSilent(patched, stock)
-        return explore(oracle, programs, random_seed=1, apis=[api], shrink=False, series=True)
+        explore(oracle, programs, random_seed=1, apis=[api], shrink=False, series=True)
+    return oracle
 
 
 def test_fsdp1():
-    mended = explore_series(1, programs=150)
+    mended = explore_series(1, programs=150).mended
     assert (mended >= 20) == FEATURES["first_patch"]
 
 
 def test_fsdp2():
-    assert explore_series(2, programs=60) == 0  # stock torch is spared no FSDP2 save
+    # Each program has its `build` compared, so this asks for two more actions on average.
+    assert explore_series(2, programs=60).compared >= 3 * 60
 
 
 def leaving_a_trace():
