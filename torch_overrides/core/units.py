@@ -45,7 +45,7 @@ class Role(enum.Enum):
     """
 
     ROOT = enum.auto()
-    """No unit has enclosed it, so it runs as on stock torch."""
+    """It runs as on stock torch: no unit encloses it, or none did when it was initialised."""
     PART = enum.auto()
     """The enclosing unit has not initialised it yet. It stays unsharded, as a root does."""
     ADOPTED = enum.auto()

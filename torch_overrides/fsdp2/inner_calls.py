@@ -96,7 +96,7 @@ class Fsdp2Calls(Calls):
         if not torch.is_grad_enabled() or not unit.is_idle():
             return output
         follows_a_forward = any(up in up.tree.awaiting_backward for up in (unit, *unit.ancestors()))
-        if not follows_a_forward:
+        if not follows_a_forward:  # before the next hook, which may prepare the unit itself
             call_before_backward(_note_a_backward_of_its_own, unit, [output], first_node)
         call_before_backward(unshard_if_needed, unit, [output], first_node)
         # If the inputs lead back to that forward, its backward reduces all gradients at once.
@@ -156,7 +156,7 @@ def _note_the_backward(unit: Fsdp2Unit) -> None:
 
 def _note_a_backward_of_its_own(unit: Fsdp2Unit) -> None:
     """If a later forward has prepared the unit for this backward, the reduction is stock's."""
-    if any(group._training_state is not PRE_BACKWARD for group in param_groups_of(unit.state)):
+    if not unit.is_prepared_for_backward():
         _note_the_backward(unit)
 
 

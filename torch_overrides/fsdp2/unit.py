@@ -230,12 +230,12 @@ class Fsdp2Unit(RegisteredUnit):
     def has_weights_for_backward(self) -> bool:
         return all(param_group.is_unsharded for param_group in param_groups_of(self.state))
 
+    def is_prepared_for_backward(self) -> bool:
+        return all(group._training_state is PRE_BACKWARD for group in param_groups_of(self.state))
+
     def prepare_backward(self) -> None:
         # A second call could repeat an explicit prefetch of a unit that has finished since.
-        if any(
-            param_group._training_state is not PRE_BACKWARD
-            for param_group in param_groups_of(self.state)
-        ):
+        if not self.is_prepared_for_backward():
             self.state._pre_backward(None)  # type: ignore[arg-type]
 
     def join_on_gradient(self) -> None:
