@@ -47,27 +47,27 @@ def _gathers_a_summoned_layers_owner(difference):
     return difference.ours.summons_a_layer and difference.costs_at_most(1)
 
 
-def _calls_an_unsharded_layer_in_low_precision(difference):
-    config = difference.config
-    return (
-        config.get("strategy") == "NO_SHARD"
-        and config["mixed_precision"]
-        and difference.ours.records_gradients
-    )
+def _is_unsharded_with_mixed_precision(difference):
+    return difference.config.get("strategy") == "NO_SHARD" and difference.config["mixed_precision"]
 
 
-def _trains_an_unsharded_layer_in_low_precision(difference):
-    """Stock torch uses the full-precision weights, whose gradients it reduces only by luck."""
+def _casts_an_unsharded_unit(difference):
     return (
-        _calls_an_unsharded_layer_in_low_precision(difference)
+        _is_unsharded_with_mixed_precision(difference)
         and difference.respect == "dtypes"
         and difference.ours.dtypes == [torch.float32]
     )
 
 
+def _trains_an_unsharded_layer_in_low_precision(difference):
+    """Stock torch uses the full-precision weights, whose gradients it reduces only by luck."""
+    return _casts_an_unsharded_unit(difference) and difference.ours.records_gradients
+
+
 def _meets_for_an_unsharded_layer_in_low_precision(difference):
     return (
-        _calls_an_unsharded_layer_in_low_precision(difference)
+        _is_unsharded_with_mixed_precision(difference)
+        and difference.ours.records_gradients
         and difference.respect == "meetings"
         and difference.costs_at_most(1)
     )
@@ -75,13 +75,7 @@ def _meets_for_an_unsharded_layer_in_low_precision(difference):
 
 def _casts_for_a_registered_method(difference):
     """Stock torch ignores the registration on FSDP1, and a NO_SHARD unit's weights are whole."""
-    return (
-        difference.config.get("strategy") == "NO_SHARD"
-        and difference.config["mixed_precision"]
-        and difference.arguments.get("how") == "registered"
-        and difference.respect == "dtypes"
-        and difference.ours.dtypes == [torch.float32]
-    )
+    return _casts_an_unsharded_unit(difference) and difference.arguments.get("how") == "registered"
 
 
 def _enters_by_a_hidden_output(difference):

@@ -22,6 +22,12 @@ from harness.recording import collectives_of, meetings_of
 from harness.twins import Twins, from_every_rank, gathered_units, through
 from torch_overrides import no_sync
 
+# Low for a model in float64.
+UNSHARDED_IN_LOW_PRECISION = {
+    "sharding_strategy": ShardingStrategy.NO_SHARD,
+    **low_precision(1, torch.float32),
+}
+
 
 @instantiate_parametrized_tests
 class TestFinds(RankTest):
@@ -76,11 +82,7 @@ class TestFinds(RankTest):
                 return self.bias + 1
 
         twin = Reading().double().to(device())
-        options = {
-            "sharding_strategy": ShardingStrategy.NO_SHARD,
-            **low_precision(1, torch.float32),
-        }
-        model = wrap(copy.deepcopy(twin), **options)
+        model = wrap(copy.deepcopy(twin), **UNSHARDED_IN_LOW_PRECISION)
         with torch.no_grad():
             self.assertEqual(model.generate(), twin.generate())  # in full precision, as on stock
             model(twin.bias)  # this leaves views of freed memory
@@ -94,8 +96,7 @@ class TestFinds(RankTest):
                 return self.head(x)
 
         twin = Calling().double().to(device())
-        options = low_precision(1, torch.float32)
-        model = wrap(copy.deepcopy(twin), sharding_strategy=ShardingStrategy.NO_SHARD, **options)
+        model = wrap(copy.deepcopy(twin), **UNSHARDED_IN_LOW_PRECISION)
         x = torch.randn(3, WIDTH, dtype=torch.float64, device=device())
         for _ in range(2):
             self.assertEqual(model.generate(x), twin.generate(x), atol=0, rtol=0)
@@ -106,9 +107,8 @@ class TestFinds(RankTest):
         twins = Twins(
             net=lambda: Net().double(),
             tolerance=1e-4,
-            sharding_strategy=ShardingStrategy.NO_SHARD,
             use_orig_params=use_orig_params,
-            **low_precision(1, torch.float32),
+            **UNSHARDED_IN_LOW_PRECISION,
         )
         self.assertEqual(twins.model.head(twins.batches()[0]).dtype, torch.float32)
         twins.train(through("head"))
@@ -119,8 +119,7 @@ class TestFinds(RankTest):
             def score(self, x):
                 return Leaf.forward(self, x)
 
-        options = low_precision(1, torch.float32)
-        model = wrap(Scoring().double(), sharding_strategy=ShardingStrategy.NO_SHARD, **options)
+        model = wrap(Scoring().double(), **UNSHARDED_IN_LOW_PRECISION)
         torch_overrides.register_fsdp_forward_method(model, "score")
         x = torch.randn(3, WIDTH, dtype=torch.float64, device=device())
         with torch.no_grad():
@@ -128,12 +127,7 @@ class TestFinds(RankTest):
 
     @fault("differs from the twin's")
     def test_a_reentrant_checkpoint_is_reduced_after_a_dropped_graph(self):
-        twins = Twins(
-            net=lambda: Net().double(),
-            tolerance=1e-4,
-            sharding_strategy=ShardingStrategy.NO_SHARD,
-            **low_precision(1, torch.float32),
-        )
+        twins = Twins(net=lambda: Net().double(), tolerance=1e-4, **UNSHARDED_IN_LOW_PRECISION)
         twins.losses()
         twins.backward(lambda model, x: checkpoint(model, x.requires_grad_(), use_reentrant=True))
         twins.assert_same()
