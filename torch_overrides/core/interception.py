@@ -108,6 +108,9 @@ class ClassInterceptor:
         self._functions: dict[Function, Function] = {}
 
     def __get__(self, module: Any, cls: type) -> Function:
+        if is_tracing() and module is not None:
+            # Compiled code would pass through the interceptor, whose cache torch 2.9 cannot trace.
+            return getattr(super(self._cls, module), self._name)
         hidden = getattr(super(self._cls, cls), self._name)  # the user may replace it at any time
         if module is None:
             return hidden
