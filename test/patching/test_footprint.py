@@ -27,7 +27,8 @@ ALLOWED = {
 @pytest.fixture(scope="module")
 def footprint():
     path = os.pathsep.join([str(ROOT), str(ROOT / "test")])
-    return json.loads(run("test/patching/footprint.py", PYTHONPATH=path).stdout)
+    printed = run("test/patching/footprint.py", PYTHONPATH=path).stdout
+    return json.loads(printed.splitlines()[-1])  # on some releases gloo prints there too
 
 
 def without(names, pattern):
