@@ -149,6 +149,17 @@ class TestEntry(RankTest):
             ):
                 twins.train(call, steps=1)
 
+    @pytest.mark.standalone
+    @parametrize("api", BOTH)
+    def test_a_recomputed_part_is_not_taken_for_edited(self, api):
+        def checkpointed(model, x):
+            return checkpoint(model.encoder, x.requires_grad_(), use_reentrant=True)
+
+        for options in CONFIGS[api]:
+            with self.our_notices() as notices:
+                Twins(api, net=wide_net(api), **options).train(checkpointed)
+            self.assertEqual(notices, [])
+
     @parametrize("api", BOTH)
     @parametrize("reentrant", [False, True])
     def test_checkpointing_inside_units(self, api, reentrant):

@@ -11,7 +11,7 @@ from torch.distributed.fsdp._common_utils import HandleTrainingState, TrainingSt
 from torch.distributed.fsdp._flat_param import FlatParamHandle
 
 from ..core.casting import casting_where_refused
-from ..core.entry import ForwardPass
+from ..core.entry import ForwardPass, pause_watching, resume_watching
 from ..core.outputs import hook_hidden_outputs, next_node_number
 from ..core.registry import UNITS
 from ..core.tensors import in_backward, order_streams, passing_on_writes, tensors_in
@@ -166,6 +166,7 @@ def _recompute(original: Function, unit: Fsdp1Unit, args: Any, kwargs: Any) -> o
         why = "a root's forward would drop the gradients that this backward has computed so far"
         forward.cleanup.enter_context(temporarily(unit.fsdp, why=why, _all_handles=others))
     try:
+        pause_watching(_outside_the_backward(unit))
         return original(unit.fsdp, *args, **kwargs)
     finally:
         # Checkpointing stops the forward early. If no hook has had the unit join the backward, as
@@ -173,6 +174,12 @@ def _recompute(original: Function, unit: Fsdp1Unit, args: Any, kwargs: Any) -> o
         if unit not in unit.tree.in_backward and unit.is_in_forward():
             unit.make_idle(free=False)
         forward.end(backward_follows=False)
+        resume_watching(_outside_the_backward(unit))
+
+
+def _outside_the_backward(entry: Fsdp1Unit) -> list[Fsdp1Unit]:
+    """Return the units that the backward has not paused, as in a reentrant checkpoint."""
+    return [unit for unit in entry.subtree() if unit not in entry.tree.in_backward]
 
 
 def _keep_outermost_unit_unsharded(original: Function) -> Function:
