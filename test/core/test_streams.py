@@ -89,6 +89,16 @@ def keep_an_unused_prefetch():
     twins.train()
 
 
+def edit_a_kept_part():
+    # The rate limiter's waits on the host would hide the race.
+    twins = Twins(net=wide_net(1), limit_all_gathers=False)
+    twins.infer(through("decoder"))
+    with torch.no_grad():
+        for model in twins:
+            model.decoder.mix.weight.mul_(2)
+    twins.train()  # the part writes to its shard as it reshards, and the backward all-gathers it
+
+
 def drop_a_stale_prefetch():
     twins = Twins(2, Skipping)
     twins.renew_optimizers()
@@ -132,6 +142,7 @@ RACY = {
     "fsdp1/forward.py": [keep_an_unused_prefetch],
     "fsdp1/inner_calls.py": [lambda: write_inside_forward(1)],
     "fsdp1/summon.py": [infer_in_a_summon],
+    "fsdp1/unit.py": [edit_a_kept_part],
     "fsdp2/passes.py": [prefetch_for_another_backward, step_while_a_forward_is_open],
     "fsdp2/weights.py": [drop_a_stale_prefetch, adopt_while_reducing],
     "fsdp2/inner_calls.py": [lambda: write_inside_forward(2)],

@@ -225,6 +225,9 @@ class Unit(abc.ABC):
         if self.versions is not None:
             self.versions.write_back()
 
+    def after_writing_a_shard(self) -> None:  # noqa: B027
+        """Have an all-gather later in the running pass wait for that write."""
+
     @abc.abstractmethod
     def count_shard_edits(self) -> list[object]:
         """Return, for each of ``weights``, what changes as its shard is edited, and in no pass."""

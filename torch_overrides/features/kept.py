@@ -243,6 +243,7 @@ class Versions:
             return None if is_unchanged else f"in {edited.dtype}, which would round the edit"
         with torch.inference_mode(shard.is_inference()):
             shard.copy_(edited)
+        self._unit.after_writing_a_shard()
         self._written_back.add(position)
         log_once(_WRITTEN_BACK)
         return None

@@ -31,6 +31,7 @@ from ..core.tensors import (
     is_alias_of,
     is_dtensor,
     on_device,
+    order_streams,
     set_data,
     shares_memory,
     split_off_tensors,
@@ -437,6 +438,10 @@ class Fsdp1Unit(RegisteredUnit):
     def write_back(self) -> None:
         write_back_saved_values([self])
         super().write_back()
+
+    def after_writing_a_shard(self) -> None:
+        compute = self.fsdp._device_handle.current_stream()
+        order_streams(first=[compute], then=self.unshard_streams())
 
     # Its weights in full precision
 
