@@ -100,7 +100,7 @@ class Checker(TorchDispatchMode):
         """``removed`` is the (file, line) of a wait or record_stream of ours to leave out."""
         super().__init__()
         self.races, self.collectives, self.host = collections.Counter(), [], {}
-        self._removed, self._memory = removed, {}
+        self._removed, self._memory, self._living = removed, {}, set()
         self._hazards = collections.defaultdict(list)
         self._ticks = collections.Counter()
 
@@ -148,8 +148,14 @@ class Checker(TorchDispatchMode):
             hazards = self._hazards[home]
             hazards[:] = [use for use in hazards if not home.comes_after(use)]
             self._memory[storage._cdata] = Memory(home, hazards)
-            weakref.finalize(storage, self.free, storage._cdata).atexit = False
+        if storage._cdata not in self._living:  # a storage outlives its memory when it is resized
+            self._living.add(storage._cdata)
+            weakref.finalize(storage, self._forget, storage._cdata).atexit = False
         return self._memory[storage._cdata]
+
+    def _forget(self, key):
+        self._living.remove(key)
+        self.free(key)
 
     def free(self, key):
         memory = self._memory.pop(key, None)
