@@ -9,16 +9,18 @@ from torch.testing._internal.common_utils import (
     run_tests,
 )
 
-from harness.case import RankTest, apis, device, fault
+import torch_overrides
+from harness.case import RankTest, device, fault, needs, standalone
 from harness.libraries import let_accelerate_use_fsdp, tiny, word_tokenizer
 from harness.twins import assert_same_state
 
 pytestmark = [pytest.mark.libraries, pytest.mark.trl]
 
 
-def train(method, api, folder):
+def train(method, api, folder, reshards_the_reference=False):
     """Return the policy's weights after three steps; ``api`` 0 is DDP."""
     import datasets
+    import transformers
     import trl
 
     sharding = {}
@@ -66,6 +68,13 @@ def train(method, api, folder):
         processing_class=word_tokenizer(),
         **(rewards if method == "GRPO" else {}),
     )
+
+    class ReshardTheReference(transformers.TrainerCallback):
+        def on_optimizer_step(self, *_, **__):
+            torch_overrides.reshard(trainer.ref_model)
+
+    if reshards_the_reference:
+        trainer.add_callback(ReshardTheReference())
     trainer.train()
     return (trainer.model_wrapped if api else trainer.model).state_dict()
 
@@ -81,17 +90,29 @@ def as_ddp():
 
 @instantiate_parametrized_tests
 class TestTrl(RankTest):
-    @fault("Tensor-likes are not close|mixed torch.Tensor and DTensor|must be 2-D")
-    @parametrize("api", apis())
-    @parametrize("method", ["DPO", "GRPO"])
-    def test_with_a_synchronised_reference(self, method, api):
+    def trained_under_ddp(self, method):
         torch.manual_seed(0)
         start = tiny("llama")
         start.save_pretrained(self.folder / "pretrained")
         dist.barrier()
         wanted = train(method, 0, self.folder)
         self.assertNotEqual(wanted["lm_head.weight"].cpu(), start.lm_head.weight)
-        assert_same_state(train(method, api, self.folder), wanted)
+        return wanted
+
+    @fault("Tensor-likes are not close|must be 2-D")
+    @parametrize("method", ["DPO", "GRPO"])
+    def test_with_a_synchronised_reference_on_fsdp1(self, method):
+        wanted = self.trained_under_ddp(method)
+        assert_same_state(train(method, 1, self.folder), wanted)
+
+    @standalone
+    @needs("fsdp2")
+    @parametrize("method", ["DPO", "GRPO"])
+    def test_a_synchronised_reference_on_fsdp2_must_be_resharded(self, method):
+        wanted = self.trained_under_ddp(method)
+        with self.assertRaisesRegex(RuntimeError, "mixed torch.Tensor and DTensor"):
+            train(method, 2, self.folder)
+        assert_same_state(train(method, 2, self.folder, reshards_the_reference=True), wanted)
 
 
 if __name__ == "__main__":
