@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from .features.parts import get_part_state_dict, set_part_state_dict
     from .features.summon import summon_full_params
 
-__version__ = "0.4.0.dev0"
+__version__ = "0.4.0"
 __all__ = [
     "MistakeWarning",
     "OverrideStatus",
